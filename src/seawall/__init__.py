@@ -1,0 +1,1 @@
+"""Failure isolation for AI agents."""

@@ -1,0 +1,1 @@
+"""What on-call sees: status, causes, alerts and the dashboard."""

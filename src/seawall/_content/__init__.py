@@ -1,0 +1,1 @@
+"""What peers return: contracts, quoting and token limits. No I/O."""

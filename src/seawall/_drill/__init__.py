@@ -1,0 +1,1 @@
+"""The demo, the game day and simulation reports."""

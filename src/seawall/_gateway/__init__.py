@@ -1,0 +1,1 @@
+"""The reverse proxy for A2A agents and MCP servers."""

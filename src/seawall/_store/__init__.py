@@ -1,0 +1,1 @@
+"""State that outlives or spans processes: SQLite and Redis."""

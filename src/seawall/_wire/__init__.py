@@ -1,0 +1,1 @@
+"""What A2A, MCP and HTTP messages mean. No I/O."""

@@ -1,0 +1,1 @@
+"""Seawall at the boundaries of other libraries. Each module needs its extra."""

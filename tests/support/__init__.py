@@ -1,0 +1,1 @@
+"""Real peers and helpers that the tests share."""
