@@ -14,6 +14,7 @@ from pydantic import (
     PydanticUserError,
     TypeAdapter,
     ValidationInfo,
+    model_validator,
 )
 
 from seawall._config.references import is_reference, load_reference
@@ -24,6 +25,10 @@ from seawall._extras import needs_extra
 TOOL_SCHEMA = "tool"
 
 _MAX_SCHEMA_BYTES = 4 * 2**20
+_ASSERTIONS = frozenset(
+    ("type", "properties", "required", "items", "prefixItems", "enum", "const", "$ref", "not", "if")
+) | {"allOf", "anyOf", "oneOf", "additionalProperties", "patternProperties", "$dynamicRef"}
+_TYPE_FORMS = ("types", "typing", "typing_extensions")
 _LIST_MARK = re.compile(r"\[\*?\]")
 
 
@@ -76,6 +81,8 @@ def _schema(value: Any, info: ValidationInfo) -> Any:
     elif isinstance(value, str | os.PathLike):
         value = _read_schema(config_dir(info) / Path(value).expanduser())
     if isinstance(value, Mapping):
+        if _ASSERTIONS.isdisjoint(value):
+            raise ValueError('this schema would accept anything: it has no keyword such as "type"')
         try:
             compile_schema(value)
         except ModuleNotFoundError as error:
@@ -83,7 +90,8 @@ def _schema(value: Any, info: ValidationInfo) -> Any:
         return dict(value)
     if isinstance(value, TypeAdapter):
         return value
-    if not isinstance(value, str | bytes | int | float | list | tuple):
+    # A function would pass too, and pydantic would call it with the answer as its arguments.
+    if isinstance(value, type) or type(value).__module__ in _TYPE_FORMS:
         try:
             TypeAdapter(value)
         except PydanticUserError:
@@ -119,3 +127,13 @@ class Output(Section):
     #: What becomes of text and file parts beside the data, when there is a schema or `keep`.
     text: Annotated[Literal["drop", "keep"], AnyCase] = "drop"
     files: Annotated[Literal["drop", "keep"], AnyCase] = "drop"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _bare_schema(cls, value: Any) -> Any:
+        """`output = X` is short for `output = { schema = X }`."""
+        if isinstance(value, Output | bool):
+            return value
+        if isinstance(value, Mapping) and ("schema" in value or _ASSERTIONS.isdisjoint(value)):
+            return dict(value)
+        return {"schema": value}

@@ -26,7 +26,6 @@ __all__ = ["Contract", "Violation", "meter_for"]
 
 #: Levels that a protocol wraps around the data: JSON-RPC, result, task, artifacts, parts.
 _ENVELOPE_DEPTH = 8
-_OUTPUT_KEYS = frozenset(field.alias or name for name, field in Output.model_fields.items())
 
 
 class Contract:
@@ -149,11 +148,8 @@ def meter_for(contract: Contract | None) -> Meter:
 
 
 def _output(spec: Any) -> Output:
-    if isinstance(spec, Output):
-        return spec
-    is_table = isinstance(spec, Mapping) and (not spec or not _OUTPUT_KEYS.isdisjoint(spec))
     try:
-        return Output.model_validate(dict(spec) if is_table else {"schema": spec})
+        return Output.model_validate(spec)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, ("output", *first["loc"])))
