@@ -100,6 +100,8 @@ class Gateway(Section):
     sign_cards: CardKey | None = None
 
     max_body: Size = 4 * 2**20
+    #: The bodies of all requests in flight, together.
+    max_buffered: Size = 256 * 2**20
     max_nesting: Annotated[PositiveCount, Field(le=200)] = 64
     max_headers: Annotated[Size, Field(ge=1024)] = 32 * 2**10
     max_connections: PositiveCount = 10_000

@@ -1,0 +1,98 @@
+"""Which headers cross the gateway, and how a header block is collected and written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+Headers = dict[str, str]
+
+_HOP_BY_HOP = frozenset(
+    {
+        "connection",
+        "content-length",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+    }
+)
+#: Dropped unless the dependency's `forward_credentials` names them.
+CREDENTIALS = frozenset(
+    {
+        "api-key",
+        "apikey",
+        "authorization",
+        "cookie",
+        "dpop",
+        "x-access-token",
+        "x-amz-security-token",
+        "x-api-key",
+        "x-auth-token",
+        "x-goog-api-key",
+    }
+)
+#: The gateway checks Origin and Host itself and reads every reply whole, so it asks for no
+#: encoding and no range. The overrides would let a peer run another method than the one admitted.
+_NOT_TO_PEERS = _HOP_BY_HOP | {
+    "accept-encoding",
+    "expect",
+    "host",
+    "http2-settings",
+    "origin",
+    "range",
+    "x-http-method",
+    "x-http-method-override",
+    "x-method-override",
+    "x-original-url",
+    "x-rewrite-url",
+}
+#: A peer's Alt-Svc or Location would lead callers around the gateway.
+_NOT_TO_CALLERS = _HOP_BY_HOP | {
+    "access-control-allow-credentials",
+    "access-control-allow-origin",
+    "access-control-expose-headers",
+    "alt-svc",
+    "content-encoding",
+    "location",
+}
+_SEPARATORS = {"cookie": "; ", "set-cookie": "\r\nset-cookie: "}
+
+
+def add(headers: Headers, name: bytes, value: bytes) -> None:
+    """Take in one header line from the parser, which has refused control characters."""
+    key = name.decode("latin-1").lower()
+    text = value.decode("latin-1").rstrip(" \t")
+    if key in headers:
+        text = headers[key] + _SEPARATORS.get(key, ", ") + text
+    headers[key] = text
+
+
+def block(headers: Headers) -> str:
+    """The header lines. Values must come from the parser, from config or from our own code."""
+    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+
+
+def withheld(forwarded: Iterable[str], credentials: Iterable[str] = ()) -> frozenset[str]:
+    """The request headers that a dependency's peers do not get."""
+    return _NOT_TO_PEERS | (CREDENTIALS.union(credentials) - set(forwarded))
+
+
+def without(headers: Headers, names: frozenset[str]) -> Headers:
+    """A copy without `names`, nor any header that Connection marks as meant for one hop."""
+    listed = headers.get("connection")
+    if listed is not None and listed != "keep-alive":
+        names = names.union(name.strip() for name in listed.lower().split(","))
+    return {name: value for name, value in headers.items() if name not in names}
+
+
+def for_caller(headers: Headers) -> Headers:
+    """The headers of a peer's reply that the caller gets."""
+    return without(headers, _NOT_TO_CALLERS)
+
+
+def media_type(headers: Headers) -> str:
+    return headers.get("content-type", "").partition(";")[0].strip().lower()

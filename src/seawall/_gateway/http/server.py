@@ -1,0 +1,397 @@
+"""The listener: connections, their limits and their timeouts.
+
+A connection has one deadline, whose meaning follows from its state, and one timer sweeps them all.
+So a request costs one task and no timer, and a hang-up is noticed without anyone polling for it.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import math
+import socket
+import ssl
+from collections.abc import Awaitable
+from typing import Protocol, cast
+from urllib.parse import urlsplit
+
+import httptools
+
+from seawall._config.gateway import Gateway
+from seawall._gateway.http import headers as header_rules
+from seawall._gateway.http.exchange import Exchange, Refused
+from seawall._gateway.http.headers import Headers
+from seawall._wire.sse import KEEPALIVE
+
+log = logging.getLogger("seawall.gateway")
+
+_MAX_PIPELINED = 32
+#: Connections over the limit that are kept for long enough to be told so.
+_MAX_SURPLUS = 256
+#: After a refusal, input is discarded for this long: closing at once would reset the connection,
+#: and a caller who is still sending would never see the answer.
+_LINGER = 2.0
+
+
+class Handler(Protocol):
+    def handle(self, exchange: Exchange) -> Awaitable[None]:
+        """Answer a request, or raise Refused."""
+
+    def refuse(self, exchange: Exchange, refused: Refused) -> None:
+        """Put a refusal into the caller's protocol and send it."""
+
+
+class Listener:
+    """Serves one socket. `limits` may be replaced at any time."""
+
+    def __init__(self, handler: Handler, limits: Gateway) -> None:
+        self.handler = handler
+        self.limits = limits
+        self.loop = asyncio.get_running_loop()
+        self.connections: set[Connection] = set()
+        self.tasks: set[asyncio.Task[None]] = set()
+        self.buffered = 0
+        self.draining = False
+        self._server: asyncio.Server | None = None
+        self._timer = self.loop.call_later(0, self._sweep)
+
+    async def serve(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self._server = await self.loop.create_server(
+            lambda: Connection(self),
+            sock=sock,
+            backlog=4096,
+            ssl=tls,
+            ssl_handshake_timeout=self.limits.read_timeout if tls else None,
+        )
+
+    def _sweep(self) -> None:
+        limits, now = self.limits, self.loop.time()
+        pause = min(4.0, limits.read_timeout, limits.keepalive, limits.idle_timeout) / 4
+        self._timer = self.loop.call_later(pause, self._sweep)
+        for connection in [each for each in self.connections if each.deadline <= now]:
+            connection.expire()
+
+    def drain(self) -> None:
+        """Accept no more. Each connection closes once its request has been answered."""
+        self.draining = True
+        if self._server is not None:
+            self._server.close()
+        for connection in list(self.connections):
+            if connection.idle:
+                connection.transport.close()
+
+    def close(self) -> None:
+        self.drain()
+        self._timer.cancel()
+        for connection in list(self.connections):
+            connection.transport.abort()
+
+
+class Connection(asyncio.Protocol):
+    """One caller's connection. The `on_*` methods are the parser's callbacks."""
+
+    transport: asyncio.Transport
+
+    def __init__(self, listener: Listener) -> None:
+        self.listener = listener
+        self.deadline = math.inf
+        #: Set while the caller is not reading; done when it reads again.
+        self.writable: asyncio.Future[None] | None = None
+        #: When a wall last refused this connection, for pacing those who come straight back.
+        self.refused_at = -math.inf
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._surplus = self._paused = False
+        # The request being read.
+        self._reading = False
+        self._target = b""
+        self._headers: Headers = {}
+        self._incoming: Exchange | None = None
+        self._body = bytearray()
+        self._head_size = self._unparsed = 0
+        # The request being answered, and those behind it.
+        self._current: Exchange | None = None
+        self._task: asyncio.Task[None] | None = None
+        self._waiting: list[tuple[Exchange, Refused | None]] = []
+
+    @property
+    def idle(self) -> bool:
+        return self._current is None and not self._reading
+
+    @property
+    def client(self) -> str:
+        """The caller's IP address."""
+        return str((self.transport.get_extra_info("peername") or ("",))[0])
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        listener = self.listener
+        over = len(listener.connections) - listener.limits.max_connections
+        if over >= _MAX_SURPLUS:
+            self.transport.abort()
+            return
+        self._surplus = over >= 0
+        listener.connections.add(self)
+        self._allow(_LINGER if self._surplus else listener.limits.read_timeout)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        listener = self.listener
+        listener.connections.discard(self)
+        self._stop_reading()
+        listener.buffered -= sum(len(exchange.body) for exchange, _ in self._waiting)
+        self._waiting.clear()
+        self.resume_writing()
+        if self._task is not None and self._current is not None and not self._current.outlives:
+            # Later, so that a task which has yet to start gets to run its clean-up.
+            listener.loop.call_soon(self._task.cancel)
+        self._current = self._task = None
+
+    def data_received(self, data: bytes) -> None:
+        if self._parser is None:
+            return
+        self._unparsed += len(data)
+        try:
+            self._feed(self._parser, data)
+            if self._unparsed > self.listener.limits.max_headers:
+                raise self._headers_too_large()
+        except Refused as refused:
+            self._refuse(refused)
+
+    def _feed(self, parser: httptools.HttpRequestParser, data: bytes) -> None:
+        try:
+            parser.feed_data(data)
+        except httptools.HttpParserCallbackError as error:
+            raise error.__context__ or error from None
+        except httptools.HttpParserUpgrade as upgrade:
+            self._decline_upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError:
+            raise Refused(400, "the request is not valid HTTP/1.1") from None
+
+    def _decline_upgrade(self, rest: bytes) -> None:
+        """Read the request again without its offer to upgrade, which made llhttp skip the body.
+
+        Java's HTTP client, for one, offers HTTP/2 with every request.
+        """
+        exchange, self._incoming = self._incoming, None
+        if exchange is None or exchange.headers.pop("upgrade", None) is None:
+            raise Refused(405, "the gateway opens no tunnels")
+        exchange.headers.pop("expect", None)
+        line = f"{exchange.method} {self._target.decode('latin-1')} HTTP/1.1\r\n"
+        head = f"{line}{header_rules.block(exchange.headers)}\r\n".encode("latin-1")
+        self._parser = httptools.HttpRequestParser(self)
+        self._feed(self._parser, head + rest)
+
+    def on_message_begin(self) -> None:
+        self._reading = True
+        self._target = b""
+        self._headers = {}
+        self._head_size = 0
+        if self._current is None and not self._surplus:
+            self._allow(self.listener.limits.read_timeout)
+
+    def on_url(self, part: bytes) -> None:
+        self._target += part
+        self._head_size += len(part)
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._head_size += len(name) + len(value) + 4
+        if self._head_size > self.listener.limits.max_headers:
+            raise self._headers_too_large()
+        if self._incoming is None:  # else it is a trailer, and is dropped
+            header_rules.add(self._headers, name, value)
+
+    def on_headers_complete(self) -> None:
+        parser, headers, limits = self._parser, self._headers, self.listener.limits
+        assert parser is not None
+        self._unparsed = 0
+        modern = parser.get_http_version() == "1.1"
+        target = self._target.decode("latin-1")
+        if not target.startswith("/"):
+            target = self._origin_form(target)
+        exchange = Exchange(self, parser.get_method().decode(), target, headers, modern)
+        exchange.keep_alive = modern and parser.should_keep_alive()
+        self._incoming = exchange
+        if self._surplus:
+            reason = f"the gateway has its {limits.max_connections} connections (max_connections)"
+            raise Refused(503, reason, {"retry-after": "1"})
+        if self._head_size > limits.max_headers:
+            raise self._headers_too_large()
+        length = headers.get("content-length")
+        if length is not None:
+            if int(length.lstrip("0") or 0) > limits.max_body:
+                raise self._body_too_large()
+        elif headers.get("transfer-encoding", "chunked").lower() != "chunked":
+            raise Refused(501, "the only transfer coding is chunked")
+        if self._current is None:
+            self._allow(limits.read_timeout)
+            if "expect" in headers and modern:
+                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def _origin_form(self, target: str) -> str:
+        try:
+            parts = urlsplit(target)
+        except ValueError:
+            raise Refused(400, "the request's target is not a URL") from None
+        self._headers["host"] = parts.netloc
+        return f"{parts.path}?{parts.query}"
+
+    def on_body(self, part: bytes) -> None:
+        listener = self.listener
+        self._unparsed = 0
+        self._body += part
+        listener.buffered += len(part)
+        if len(self._body) > listener.limits.max_body:
+            raise self._body_too_large()
+        # Small requests always pass, so that a flood of large ones cannot shut everyone out.
+        if listener.buffered > listener.limits.max_buffered and len(self._body) > 65536:
+            reason = "the gateway holds too many large requests (max_buffered)"
+            raise Refused(503, reason, {"retry-after": "1"})
+
+    def on_message_complete(self) -> None:
+        assert self._parser is not None
+        if self._parser.should_upgrade():
+            return
+        if len(self._waiting) >= _MAX_PIPELINED:
+            raise Refused(429, f"more than {_MAX_PIPELINED} requests are pipelined")
+        exchange, self._incoming = self._incoming, None
+        assert exchange is not None
+        self._reading = False
+        self._unparsed = 0
+        exchange.body = bytes(self._body)
+        self._body.clear()
+        self._enqueue(exchange, None)
+
+    def _headers_too_large(self) -> Refused:
+        limit = self.listener.limits.max_headers
+        return Refused(431, f"the request's headers are over {limit} bytes (max_headers)")
+
+    def _body_too_large(self) -> Refused:
+        limit = self.listener.limits.max_body
+        return Refused(413, f"the request's body is over {limit} bytes (max_body)")
+
+    def _stop_reading(self) -> None:
+        self._parser = self._incoming = None
+        self._reading = False
+        self.listener.buffered -= len(self._body)
+        self._body.clear()
+
+    def _refuse(self, refused: Refused) -> None:
+        """Refuse the request being read. Nothing after it can be trusted, so it is the last."""
+        target = self._target[:512].decode("latin-1")
+        exchange = self._incoming or Exchange(self, "POST", target, self._headers, False)
+        exchange.keep_alive = False
+        self._stop_reading()
+        self._enqueue(exchange, refused)
+
+    def _enqueue(self, exchange: Exchange, refused: Refused | None) -> None:
+        if self._current is None and self.writable is None:
+            self._begin(exchange, refused)
+            return
+        self._waiting.append((exchange, refused))
+        if not self._paused:
+            self._paused = True
+            self.transport.pause_reading()
+
+    def _begin(self, exchange: Exchange, refused: Refused | None) -> None:
+        listener = self.listener
+        self._current = exchange
+        self.deadline = math.inf
+        if refused is not None:
+            listener.handler.refuse(exchange, refused)
+            return
+        # A fresh context, or a pipelined request would inherit the budget of the one before it.
+        self._task = listener.loop.create_task(self._run(exchange), context=contextvars.Context())
+        listener.tasks.add(self._task)
+
+    async def _run(self, exchange: Exchange) -> None:
+        listener, task, size = self.listener, self._task, len(exchange.body)
+        try:
+            await listener.handler.handle(exchange)
+        except Refused as refused:
+            if not exchange.started:
+                listener.handler.refuse(exchange, refused)
+        except Exception:
+            log.exception("the gateway failed while handling a request")
+            if not exchange.started:
+                listener.handler.refuse(exchange, Refused(500, "the gateway failed"))
+        finally:
+            listener.buffered -= size
+            listener.tasks.discard(task or asyncio.current_task())
+            if not exchange.ended:
+                exchange.abort()
+
+    def stream(self, data: bytes) -> None:
+        """Write part of a streamed answer."""
+        if not self.transport.is_closing():
+            self.transport.write(data)
+            if self.writable is None:
+                self._allow(self.listener.limits.keepalive)
+
+    def answer(self, exchange: Exchange, data: bytes) -> None:
+        """Write the end of an answer, and turn to the next request."""
+        transport = self.transport
+        if transport.is_closing() or exchange is not self._current:
+            return
+        transport.write(data)
+        self._current = self._task = None
+        if exchange.keep_alive and not self.listener.draining:
+            self._next()
+            return
+        unread = self._parser is None
+        self._stop_reading()
+        self._allow(self.listener.limits.idle_timeout if self.writable else _LINGER)
+        if not unread or self._waiting:
+            transport.close()
+            return
+        self._read_on()
+        if transport.can_write_eof():
+            transport.write_eof()
+
+    def _next(self) -> None:
+        if self._waiting and self.writable is None:
+            self._begin(*self._waiting.pop(0))
+            if not self._waiting:
+                self._read_on()
+        else:
+            limits = self.listener.limits
+            self._allow(limits.read_timeout if self._reading else limits.idle_timeout)
+
+    def _read_on(self) -> None:
+        if self._paused and not self.transport.is_closing():
+            self._paused = False
+            self.transport.resume_reading()
+
+    def pause_writing(self) -> None:
+        self.writable = self.listener.loop.create_future()
+        self._allow(self.listener.limits.idle_timeout)
+
+    def resume_writing(self) -> None:
+        writable, self.writable = self.writable, None
+        if writable is None:
+            return
+        writable.set_result(None)
+        if self.transport.is_closing():
+            return
+        if self._current is not None:
+            self._allow(self.listener.limits.keepalive)
+        elif self._waiting:
+            self._next()
+
+    def _allow(self, seconds: float) -> None:
+        self.deadline = self.listener.loop.time() + seconds
+
+    def expire(self) -> None:
+        """The deadline has passed."""
+        current = self._current
+        self.deadline = math.inf
+        if self.writable is not None or self.transport.is_closing():
+            self.transport.abort()
+        elif current is not None:
+            if current.started:
+                self.stream(current.framed(KEEPALIVE))
+        elif self._reading:
+            limit = self.listener.limits.read_timeout
+            self._refuse(Refused(408, f"the request took over {limit:g} s to send (read_timeout)"))
+        else:
+            self._allow(_LINGER)
+            self.transport.close()

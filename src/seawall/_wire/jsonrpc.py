@@ -1,0 +1,141 @@
+"""Strict JSON and JSON-RPC 2.0, for a relay: what two parsers could read differently is refused."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from seawall._content.limits import Meter
+from seawall._content.violation import Violation
+from seawall._extras import needs_extra
+
+with needs_extra("gateway"):
+    import jiter
+
+PARSE_ERROR = -32700
+INVALID_REQUEST = -32600
+METHOD_NOT_FOUND = -32601
+INVALID_PARAMS = -32602
+INTERNAL_ERROR = -32603
+
+Json = dict[str, Any]
+
+
+class Malformed(ValueError):
+    """A message that will not be relayed. `reason` quotes nothing from it."""
+
+    def __init__(self, code: int, reason: str, id: Any = None) -> None:
+        super().__init__(reason)
+        self.code = code
+        self.reason = reason
+        self.id = id
+
+
+def loads(data: bytes, max_nesting: int | None = None, *, exact: bool = True) -> Any:
+    """Parse UTF-8 JSON with no duplicate keys, NaN or lone surrogates. Raises Malformed.
+
+    Integers keep every digit. With `exact` the other numbers do too, as objects that `dumps` writes
+    back as they came and that `float()` reads. Nesting past 200 levels is always refused.
+    """
+    try:
+        if max_nesting is not None and len(data) > 2 * max_nesting:
+            Meter(max_depth=max_nesting).document(data)
+        return jiter.from_json(
+            data,
+            allow_inf_nan=False,
+            cache_mode="keys",
+            catch_duplicate_keys=True,
+            float_mode="lossless-float" if exact else "float",
+        )
+    except Violation:
+        reason = f"the JSON is nested more than {max_nesting} deep (max_nesting)"
+        raise Malformed(INVALID_REQUEST, reason) from None
+    except ValueError as error:
+        if str(error).startswith("Detected duplicate key"):
+            raise Malformed(INVALID_REQUEST, "the JSON has a duplicate key") from None
+        raise Malformed(PARSE_ERROR, f"the body is not valid JSON: {error}") from None
+
+
+def dumps(value: Any) -> bytes:
+    """Compact JSON for what `loads` returned, changed or not."""
+    return jiter.to_json(value, allow_inf_nan=False)
+
+
+def _folded(key: str) -> str:
+    return key.casefold().replace("_", "").replace("-", "")
+
+
+class Spelling:
+    """The keys of one kind of object that the gateway acts on.
+
+    Go's JSON reader ignores the case of keys, and protobuf's takes `task_id` for `taskId`. So an
+    object could show the gateway one value and the peer another.
+
+    Args:
+        names: The keys. With `snake`, the snake_case of each is accepted in its place.
+    """
+
+    def __init__(self, *names: str, snake: bool = False) -> None:
+        self._names = frozenset(names)
+        self._by_fold = {_folded(name): name for name in names}
+        self._aliases = {
+            "".join(f"_{c.lower()}" if c.isupper() else c for c in name) for name in names if snake
+        }
+
+    def read(self, found: Json) -> Json:
+        """`found`, or a copy with accepted aliases renamed. Raises Malformed for a look-alike."""
+        if self._names.issuperset(found):
+            return found
+        for key in found.keys() - self._names:
+            name = self._by_fold.get(_folded(key))
+            if name is None:
+                continue
+            if key not in self._aliases or name in found:
+                raise Malformed(INVALID_REQUEST, f"a key could be mistaken for '{name}'")
+            found = {name if old == key else old: value for old, value in found.items()}
+        return found
+
+
+_ENVELOPE = Spelling("jsonrpc", "id", "method", "params", "result", "error")
+
+
+def check(message: Any) -> Json:
+    """Return `message` if it is exactly one of a request, a notification and a response.
+
+    A request or notification has "method", and only a request has "id". Raises Malformed.
+    """
+    if not isinstance(message, dict):
+        raise Malformed(INVALID_REQUEST, "a JSON-RPC message must be one object")
+    id = message.get("id")
+    if not (id is None or type(id) in (str, int, float, jiter.LosslessFloat)):
+        raise Malformed(INVALID_REQUEST, "'id' must be a string or a number")
+    _ENVELOPE.read(message)
+    if message.get("jsonrpc") != "2.0":
+        raise Malformed(INVALID_REQUEST, "'jsonrpc' must be \"2.0\"", id)
+    if "method" in message:
+        if not isinstance(message["method"], str):
+            raise Malformed(INVALID_REQUEST, "'method' must be a string", id)
+        if "result" in message or "error" in message:
+            raise Malformed(INVALID_REQUEST, "a request cannot have 'result' or 'error'", id)
+        params = message.get("params")
+        if params is not None and not isinstance(params, dict | list):
+            raise Malformed(INVALID_PARAMS, "'params' must be an object or a list", id)
+    elif message.get("error") is None:  # some servers write the member that they don't use as null
+        if "result" not in message:
+            raise Malformed(INVALID_REQUEST, "the message has no 'method'", id)
+    elif message.get("result") is not None or not isinstance(message["error"], dict):
+        raise Malformed(INVALID_REQUEST, "a response has either a 'result' or an 'error'", id)
+    return message
+
+
+def read(data: bytes, max_nesting: int | None = None, *, exact: bool = True) -> Json:
+    """One checked message from its bytes."""
+    return check(loads(data, max_nesting, exact=exact))
+
+
+def result(id: Any, value: Any) -> bytes:
+    return dumps({"jsonrpc": "2.0", "id": id, "result": value})
+
+
+def error(id: Any, code: int, message: str, data: Any = None) -> bytes:
+    body = {"code": code, "message": message} | ({} if data is None else {"data": data})
+    return dumps({"jsonrpc": "2.0", "id": id, "error": body})
