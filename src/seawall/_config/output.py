@@ -132,8 +132,9 @@ class Output(Section):
     @classmethod
     def _bare_schema(cls, value: Any) -> Any:
         """`output = X` is short for `output = { schema = X }`."""
+        keys = {field.alias or name for name, field in cls.model_fields.items()}
         if isinstance(value, Output | bool):
             return value
-        if isinstance(value, Mapping) and ("schema" in value or _ASSERTIONS.isdisjoint(value)):
+        if isinstance(value, Mapping) and (_ASSERTIONS.isdisjoint(value) or keys & set(value)):
             return dict(value)
         return {"schema": value}
