@@ -1,0 +1,148 @@
+"""Gets each record into the store, by way of local disk while the store is down."""
+
+import hashlib
+import json
+import logging
+import os
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+from seawall._config.store import RedisUrl, SqliteUrl
+from seawall._store.base import FORMAT, Draft, Store, StoreFull, StoreUnavailable
+
+log = logging.getLogger("seawall")
+
+MAX_FILES = 10_000
+MAX_SIZE = 256 * 2**20
+#: Redis may answer up to two seconds before it writes its append-only file. So each record is
+#: kept for this long and then added again, which does nothing unless it was lost.
+SETTLE = 3.0
+_BATCH = 20
+_ABANDONED = 3600.0
+
+
+def spool_folder(url: SqliteUrl | RedisUrl, chosen: Path | None) -> Path:
+    """Each store has a folder of its own, so that no record reaches the wrong one."""
+    if isinstance(url, SqliteUrl) and chosen is None:
+        return url.path.with_name(f"{url.path.name}-spool")
+    if isinstance(url, RedisUrl):
+        chosen = chosen or url.folder / ".seawall-spool"
+    assert chosen is not None
+    return chosen / hashlib.sha256(str(url).encode()).hexdigest()[:16]
+
+
+class Spool:
+    """One file a record. Any process may deliver any file, since a repeat is harmless."""
+
+    def __init__(self, folder: Path, *, settle: bool) -> None:
+        self.folder = folder
+        #: Records on disk, as last counted.
+        self.waiting = 0
+        self._size = 0
+        self._settle = settle
+        self._unsettled: deque[tuple[float, Draft]] = deque(maxlen=MAX_FILES)
+        self._lock = threading.Lock()
+
+    def send(self, store: Store, draft: Draft) -> None:
+        """Add a record to the store, and remember it until it must have reached the disk."""
+        store.add(draft)
+        if self._settle:
+            self._unsettled.append((time.monotonic() + SETTLE, draft))
+
+    def keep(self, draft: Draft) -> None:
+        """Write a record to local disk, durably."""
+        with self._lock:
+            try:
+                if not self.waiting or self._full():
+                    self._scan()
+                if self._full():
+                    raise StoreFull(
+                        f"the store is down and {self.folder} is at its limit of {MAX_FILES:,} "
+                        f"records or {MAX_SIZE // 2**20} MiB"
+                    )
+                self._write(draft)
+            except OSError as error:
+                raise StoreUnavailable(
+                    f"the store is down and {self.folder} can't be written: {error.strerror}"
+                ) from error
+
+    def keep_unsettled(self) -> None:
+        """Move to disk what a store that has just gone down may have lost."""
+        while self._unsettled:
+            self.keep(self._unsettled[0][1])
+            self._unsettled.popleft()
+
+    def settle(self, store: Store, *, everything: bool = False) -> None:
+        while self._unsettled and (everything or self._unsettled[0][0] <= time.monotonic()):
+            store.add(self._unsettled[0][1])
+            self._unsettled.popleft()
+
+    def deliver(self, store: Store) -> bool:
+        """Deliver the oldest few files. True if more are waiting."""
+        with self._lock:
+            paths = self._scan()
+        for path in paths[:_BATCH]:
+            if (draft := _read(path)) is not None:
+                self.send(store, draft)
+                path.unlink(missing_ok=True)
+            self.waiting = max(0, self.waiting - 1)
+        return len(paths) > _BATCH
+
+    def _full(self) -> bool:
+        return self.waiting >= MAX_FILES or self._size >= MAX_SIZE
+
+    def _scan(self) -> list[Path]:
+        names, size = [], 0
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(self.folder) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    if entry.name.endswith(f".v{FORMAT}.json"):
+                        size += entry.stat().st_size
+                        names.append(entry.name)
+                    elif entry.name.endswith(".tmp") and _age(entry) > _ABANDONED:
+                        os.unlink(entry)
+        self.waiting, self._size = len(names), size
+        return [self.folder / name for name in sorted(names)]
+
+    def _write(self, draft: Draft) -> None:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        head = {"id": draft.id, "kind": draft.kind, "state": draft.state, "due_in": draft.due_in}
+        content = f'{json.dumps(head)[:-1]}, "data": {draft.text}}}'.encode()
+        stem = f"{time.time_ns():020d}-{draft.id}"
+        partial = self.folder / f"{stem}.tmp"
+        try:
+            with open(partial, "xb", opener=lambda path, how: os.open(path, how, 0o600)) as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            partial.rename(self.folder / f"{stem}.v{FORMAT}.json")
+        finally:
+            partial.unlink(missing_ok=True)
+        with suppress(OSError):  # not every system can sync a folder
+            folder = os.open(self.folder, os.O_RDONLY)
+            try:
+                os.fsync(folder)
+            finally:
+                os.close(folder)
+        self.waiting += 1
+        self._size += len(content)
+
+
+def _age(entry: os.DirEntry[str]) -> float:
+    return time.time() - entry.stat().st_mtime
+
+
+def _read(path: Path) -> Draft | None:
+    try:
+        return Draft(**json.loads(path.read_bytes()))
+    except FileNotFoundError:
+        return None  # another process delivered it
+    except (ValueError, TypeError, RecursionError):
+        aside = path.with_suffix(".damaged")
+        log.error("a spooled record can't be read and was set aside as %s", aside)
+        with suppress(FileNotFoundError):
+            path.rename(aside)
+        return None
