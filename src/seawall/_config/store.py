@@ -145,7 +145,7 @@ def _validate(value: object, info: ValidationInfo) -> SqliteUrl | RedisUrl:
 StoreUrl = Annotated[
     SqliteUrl | RedisUrl,
     PlainValidator(_validate, json_schema_input_type=str),
-    PlainSerializer(str, when_used="json"),
+    PlainSerializer(str),  # a dump has no credentials
 ]
 #: What a call that needs the store does without it: go on with local state, or be refused.
 OnStoreDown = Annotated[Literal["local", "refuse"], AnyCase]
