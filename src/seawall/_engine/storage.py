@@ -69,6 +69,10 @@ class Routine:
         self._storage.start()
         self._storage._alarm.set()
 
+    def sooner(self, seconds: float) -> None:
+        """From within its own work: run again in at most this long."""
+        self.due = min(self.due, time.monotonic() + seconds)
+
     def stop(self) -> None:
         self._storage._routines.pop(self, None)
 
@@ -356,7 +360,7 @@ class Storage:
     def _deliver(self, store: Store) -> None:
         self._spool.settle(store)
         if self._spool.deliver(store):
-            self._courier.due = 0.0
+            self._courier.sooner(0.0)
 
     def _poll(self, store: Store) -> None:
         watches = list(self._watches)

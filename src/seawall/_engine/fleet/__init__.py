@@ -1,0 +1,1 @@
+"""Makes the processes that share a store act as one."""

@@ -1,0 +1,42 @@
+"""Which processes are alive, going by a heartbeat that expires on the store's clock."""
+
+from collections import deque
+
+from seawall._engine.storage import Routine, Storage
+from seawall._store import Store, new_token
+
+NAMESPACE = "members"
+#: Heartbeats and renewals in one lease, so that two may be missed.
+BEATS = 3
+
+
+class Census:
+    def __init__(self, storage: Storage) -> None:
+        self._storage = storage
+        self._routine: Routine | None = None
+        self._counts: deque[int] = deque([1], maxlen=BEATS)
+        self.me = new_token()
+
+    def join(self) -> None:
+        if self._routine is None:
+            self._routine = self._storage.every(self._storage.fleet.lease / BEATS, self._count)
+
+    def leave(self) -> None:
+        if self._routine is not None:
+            self._routine.stop()
+            self._storage.submit(lambda store: store.delete(NAMESPACE, self.me))
+
+    @property
+    def size(self) -> int:
+        """Processes in the fleet. The highest recent count, since an outage expires everyone."""
+        return self._storage.fleet.instances or max(self._counts)
+
+    def beat(self, store: Store) -> None:
+        store.put(NAMESPACE, self.me, None, ttl=self._storage.fleet.lease)
+
+    def alive(self, store: Store, member: str) -> bool:
+        return store.get(NAMESPACE, member) is not None
+
+    def _count(self, store: Store) -> None:
+        self.beat(store)
+        self._counts.append(len(store.items(NAMESPACE)))
