@@ -1,0 +1,1 @@
+"""The review queue: held inputs, sampled outputs, escalations and deferred work."""

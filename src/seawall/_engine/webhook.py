@@ -1,0 +1,92 @@
+"""Posts JSON to one URL from a thread of its own, so that no caller waits for it."""
+
+import http.client
+import json
+import logging
+import threading
+import urllib.error
+import urllib.request
+from collections import deque
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import urlsplit
+
+_log = logging.getLogger("seawall")
+
+MAX_WAITING = 1000
+_TIMEOUT = 5.0
+_PAUSES = (0.5, 5.0)
+
+
+class _NoRedirects(urllib.request.HTTPRedirectHandler):
+    """A redirect would carry the headers, which hold credentials, to another host."""
+
+    def redirect_request(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+class Webhook:
+    """Tries each message three times, in order. Logs name only the host: the path may be a secret.
+
+    The thread runs only while there is something to send. Safe from any thread.
+    """
+
+    def __init__(self, url: str, headers: Mapping[str, str]) -> None:
+        self._url = url
+        self._host = urlsplit(url).hostname
+        self._headers = {"content-type": "application/json", "user-agent": "seawall", **headers}
+        self._waiting: deque[bytes] = deque()
+        self._lock = threading.Lock()
+        self._closing = threading.Event()
+        self._thread: threading.Thread | None = None
+
+    def send(self, message: Mapping[str, Any]) -> None:
+        with self._lock:
+            if len(self._waiting) >= MAX_WAITING:
+                _log.error(
+                    "the webhook at %s is too far behind; a message was not sent", self._host
+                )
+                return
+            self._waiting.append(json.dumps(message).encode())
+            if self._thread is None or not self._thread.is_alive():  # dead after a fork
+                self._thread = threading.Thread(
+                    target=self._drain, name="seawall-webhook", daemon=True
+                )
+                self._thread.start()
+
+    def close(self) -> None:
+        """Give the waiting messages one try each, for a few seconds at most."""
+        self._closing.set()
+        if (thread := self._thread) is not None:
+            thread.join(_TIMEOUT)
+        if self._waiting:
+            _log.error(
+                "%d messages to the webhook at %s were not sent", len(self._waiting), self._host
+            )
+
+    def _drain(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._thread = None
+                    return
+                body = self._waiting.popleft()
+            self._deliver(body)
+
+    def _deliver(self, body: bytes) -> None:
+        opener = urllib.request.build_opener(_NoRedirects)
+        for pause in (*_PAUSES, None):
+            try:
+                request = urllib.request.Request(self._url, body, self._headers)
+                opener.open(request, timeout=_TIMEOUT).close()
+                return
+            except urllib.error.HTTPError as error:
+                error.close()
+                cause = f"HTTP {error.code}"
+                if error.code < 500 and error.code not in (408, 429):
+                    break
+            except (OSError, ValueError, http.client.HTTPException) as error:
+                cause = type(getattr(error, "reason", error)).__name__
+            if pause is None or self._closing.wait(pause):
+                break
+        _log.error("the webhook at %s did not take a message: %s", self._host, cause)
