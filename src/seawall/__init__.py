@@ -1,1 +1,73 @@
 """Failure isolation for AI agents."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from seawall._config.problems import ConfigError
+from seawall._content.context import Context
+from seawall._content.quoting import Quoted, quote
+from seawall._content.template import Template
+from seawall._engine.current import Current, current
+from seawall._engine.events import Event
+from seawall._engine.gather import Gathered
+from seawall._engine.handle import Dependency
+from seawall._engine.status import DependencyStatus, PeerStatus
+from seawall._engine.wall import Seawall
+from seawall._policy.errors import (
+    BudgetExhausted,
+    Busy,
+    CircuitOpen,
+    DeadlineExceeded,
+    InvalidOutput,
+    KeyConflict,
+    PeerFailed,
+    Permanent,
+    Quarantined,
+    RateLimited,
+    SeawallError,
+    Throttled,
+    Transient,
+)
+from seawall._policy.outcome import Executed, Fallback, Outcome, Status
+
+__all__ = [
+    "BudgetExhausted",
+    "Busy",
+    "CircuitOpen",
+    "ConfigError",
+    "Context",
+    "Current",
+    "DeadlineExceeded",
+    "Dependency",
+    "DependencyStatus",
+    "Event",
+    "Executed",
+    "Fallback",
+    "Gathered",
+    "InvalidOutput",
+    "KeyConflict",
+    "Outcome",
+    "PeerFailed",
+    "PeerStatus",
+    "Permanent",
+    "Quarantined",
+    "Quoted",
+    "RateLimited",
+    "Seawall",
+    "SeawallError",
+    "Status",
+    "Template",
+    "Throttled",
+    "Transient",
+    "current",
+    "quote",
+]
+
+if _TYPE_CHECKING:
+    from seawall import testing as testing
+else:
+
+    def __getattr__(name: str) -> object:
+        if name == "testing":
+            return _import_module("seawall.testing")
+        raise AttributeError(f"module 'seawall' has no attribute {name!r}")

@@ -33,6 +33,8 @@ class Fault(Enum):
     CANCELLED = auto(), Status.FAILED, _NOTHING
     #: A nested guarded call failed, and its own dependency has taken the blame.
     NESTED = auto(), Status.FAILED, _FALLBACK
+    #: A nested failure that no fallback may serve, or one whose fallback has had its turn.
+    NESTED_FINAL = auto(), Status.FAILED, _NOTHING
     #: Cut by the caller's budget, before the peer could be called slow.
     CUT = auto(), Status.TIMEOUT, _NOTHING
     #: Cut by the caller's budget after running past `slow_after` or twice the recent p95.

@@ -124,8 +124,8 @@ class Outcome(Generic[T_co]):
     def _detail(self) -> str:
         if self.ok and self.fallback is not None:
             return (
-                f"{self.tool} {PLAIN_WORDS[self.fallback.reason]}, so this answer comes from a "
-                "fallback. It is degraded: tell the user."
+                f"{self.fallback.source} {PLAIN_WORDS[self.fallback.reason]}, so this answer "
+                "comes from a fallback. It is degraded: tell the user."
             )
         sentences = [f"{self.tool} {PLAIN_WORDS[self.status]}."]
         if self.ok:

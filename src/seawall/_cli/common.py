@@ -1,0 +1,49 @@
+"""What the commands share: options, exit codes and safe output."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from rich.console import Console
+
+from seawall._config.values import parse_duration
+from seawall._engine.log import printable
+
+DEFAULT_CONFIG = Path("seawall.toml")
+
+config_option: Callable[[Any], Any] = click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    default=DEFAULT_CONFIG,
+    show_default=True,
+    metavar="FILE",
+    help="The configuration file.",
+)
+json_option: Callable[[Any], Any] = click.option(
+    "--json", "as_json", is_flag=True, help="Print JSON instead of text."
+)
+
+
+class UsageProblem(click.ClickException):
+    """Bad usage or config: one message and exit status 2."""
+
+    exit_code = 2
+
+    def format_message(self) -> str:
+        return "\n".join(map(printable, self.message.split("\n")))
+
+
+def duration(value: object) -> float:
+    """A Click type for seconds, or text with a unit."""
+    return parse_duration(value)
+
+
+def print_json(data: object) -> None:
+    click.echo(json.dumps(data, indent=2))
+
+
+def console() -> Console:
+    """Markup is off, so a name such as "[red]" stays text. Pass peers' text through `printable`."""
+    return Console(markup=False, highlight=False, emoji=False)

@@ -1,0 +1,7 @@
+"""The dashboard and the admin port."""
+
+from seawall._config.values import Section
+
+
+class Admin(Section):
+    """The `[admin]` table."""

@@ -1,0 +1,7 @@
+"""When a person is told."""
+
+from seawall._config.values import Section
+
+
+class Alerts(Section):
+    """The `[alerts]` table."""

@@ -1,0 +1,7 @@
+"""How a caller's credentials name its tenant."""
+
+from seawall._config.values import Section
+
+
+class Identity(Section):
+    """The `[identity]` table."""

@@ -1,0 +1,324 @@
+"""One dependency's slots: who takes one, who waits, who is refused, and how they come back.
+
+One lock guards the router, the line and the counters, so threads and several event loops share the
+same slots. Nothing that a user wrote runs under it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from itertools import islice
+from random import Random
+from typing import TYPE_CHECKING
+
+from seawall._config.dependency import DependencySettings
+from seawall._engine import verdicts
+from seawall._engine.attempt import Attempt
+from seawall._engine.signal import Signal
+from seawall._policy.breaker import CLOSED, NO_EPOCH
+from seawall._policy.bulkhead import Line, time_to_a_slot
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.peer import Peer
+from seawall._policy.routing import Router
+
+if TYPE_CHECKING:
+    from seawall._engine.call import Call
+    from seawall._engine.partition import Partition
+
+_HOLD_WEIGHT = 0.2
+_PEERS_SAMPLED = 16
+
+
+class Waiter:
+    __slots__ = ("answer", "call", "lender", "signal", "since", "tenant")
+
+    def __init__(self, call: Call, lender: Attempt | None, tenant: str | None, now: float) -> None:
+        self.call = call
+        self.lender = lender
+        self.tenant = tenant
+        self.since = now
+        self.signal = Signal(call.blocking)
+        self.answer: Attempt | Failure | None = None
+
+
+class Admission:
+    def __init__(self, partition: Partition, settings: DependencySettings, rng: Random) -> None:
+        self.partition = partition
+        self.counters = partition.counters
+        self.settings = settings
+        # Reentrant, because the collector may close an abandoned call while this thread holds it.
+        self.lock = threading.RLock()
+        self.router = Router(settings, rng)
+        self.line: Line[Waiter] = Line()
+        self.in_flight = 0
+        #: A moving average of how long slots are held.
+        self.usual_hold: float | None = None
+        #: Running and waiting calls of each capped tenant that has any.
+        self.tenants: dict[str, int] = {}
+        #: Why nothing is admitted, when an override holds the breaker open or the wall is closed.
+        self.shut: str | None = None
+
+    def take(self, call: Call, *, wait: bool = True) -> Attempt | Waiter:
+        """A slot, or a place in the line, or raises the refusal."""
+        now = call.clock()
+        with self.lock:
+            if (
+                call.parent is None
+                and call.tenant is None
+                and self.shut is None
+                and (peer := self.router.pick(call, now)) is not None
+            ):
+                answer: Attempt | Waiter | Failure = self._seat(call, peer, None, now)
+            else:
+                answer = self._take_with_care(call, wait, now)
+        if self.router.changes:
+            self.announce()
+        if isinstance(answer, Failure):
+            raise answer
+        return answer
+
+    def _take_with_care(self, call: Call, wait: bool, now: float) -> Attempt | Waiter | Failure:
+        lender = self._lender(call)
+        if lender is not None and (loan := self._borrow(call, lender, now)) is not None:
+            return loan
+        tenant = self._capped_tenant(call)
+        refused = self._at_the_door(call, tenant, now)
+        if refused is None and (peer := self.router.pick(call, now)) is not None:
+            return self._seat(call, peer, self._charge(tenant), now)
+        refused = refused or self.router.refusal(call, now)
+        if self.partition.observing and wait:
+            return self._observe(call, tenant, refused, now)
+        if refused is not None:
+            return refused
+        lane = call.budget.run if call.tenant is None else call.tenant
+        if not wait or self.settings.wait <= 0:
+            return self._busy("no slot is free", now)
+        if len(self.line.waiters) >= self.settings.queue:
+            if (displaced := self.line.displaced_by(lane)) is None:
+                return self._busy(f"the queue of {self.settings.queue} is full", now)
+            self._refuse(displaced, self._busy("the queue is shared in turn", now, own=True))
+        waiter = Waiter(call, lender, self._charge(tenant), now)
+        self.line.join(waiter, lane)
+        return waiter
+
+    def _at_the_door(self, call: Call, tenant: str | None, now: float) -> Failure | None:
+        if self.shut is not None:
+            return refusal(Fault.OPEN, self.shut)
+        cap = None if tenant is None else self.settings.tenant_cap(tenant).slots
+        if tenant is not None and cap is not None and self.tenants.get(tenant, 0) >= cap:
+            again = time_to_a_slot(self.usual_hold, 0.0, 0, cap)
+            return refusal(
+                Fault.BUSY, f"the tenant is at its cap of {cap}", again, tenant_only=True
+            )
+        return None
+
+    def _observe(
+        self, call: Call, tenant: str | None, refused: Failure | None, now: float
+    ) -> Attempt:
+        """Admit a call that enforcing would have queued or refused, and count the refusal."""
+        slots = self.settings.slots * len(self.router.peers)
+        ahead = max(0, self.in_flight - slots)
+        too_long = ahead >= self.settings.queue or self._estimate(ahead, now) > self.settings.wait
+        if refused is not None or too_long:
+            self.counters.observed[(refused or Fault.BUSY).status] += 1
+        peer = call.pin or min(self.router.peers, key=lambda peer: len(peer.running))
+        return self._seat(call, peer, self._charge(tenant), now)
+
+    async def wait(self, waiter: Waiter) -> Attempt:
+        call = waiter.call
+        patience = min(self.settings.wait, call.deadline - waiter.since)
+        try:
+            await waiter.signal.wait(patience)
+        except BaseException:
+            with self.lock:
+                if waiter in self.line.waiters:
+                    self._refuse(waiter, refusal(Fault.CANCELLED, ""))
+            if isinstance(waiter.answer, Attempt):
+                self.finish(waiter.answer, refusal(Fault.CANCELLED, ""))
+            raise
+        now = call.clock()
+        with self.lock:
+            if waiter in self.line.waiters and not self._serve(waiter, now):
+                self._refuse(waiter, self._busy(f"none came free in {patience:.3g} s", now))
+            self.counters.waits.add(now - waiter.since)
+        self.announce()
+        if isinstance(waiter.answer, Attempt):
+            return waiter.answer
+        raise waiter.answer or self._busy("its event loop closed", now)
+
+    def _busy(self, why: str, now: float, *, own: bool = False) -> Failure:
+        again = self._estimate(len(self.line.waiters), now)
+        reason = f"{self.in_flight} calls are running and {why}"
+        return refusal(
+            Fault.BUSY, reason, min(again, self.settings.attempt_timeout), tenant_only=own
+        )
+
+    def _estimate(self, ahead: int, now: float) -> float:
+        peers = self.router.peers
+        oldest = max(peer.oldest_age(now) for peer in islice(peers, _PEERS_SAMPLED))
+        return time_to_a_slot(self.usual_hold, oldest, ahead, self.settings.slots * len(peers))
+
+    def _capped_tenant(self, call: Call) -> str | None:
+        capped = self.settings.per_tenant.slots or call.tenant in self.settings.tenant
+        return call.tenant if capped else None
+
+    def _charge(self, tenant: str | None, count: int = 1) -> str | None:
+        if tenant is not None and (total := self.tenants.pop(tenant, 0) + count):
+            self.tenants[tenant] = total
+        return tenant
+
+    def _seat(self, call: Call, peer: Peer, tenant: str | None, now: float) -> Attempt:
+        attempt = Attempt(call, peer, now)
+        attempt.epoch = self.router.start(peer, attempt, now)
+        attempt.tenant = tenant
+        self.in_flight += 1
+        return attempt
+
+    def _lender(self, call: Call) -> Attempt | None:
+        """The nearest running call to this same dependency that `call` is nested in."""
+        outer = call.parent
+        while outer is not None and not (outer.call.partition is self.partition and outer.holds):
+            outer = outer.call.parent
+        return outer
+
+    def _borrow(self, call: Call, lender: Attempt, now: float) -> Attempt | None:
+        peer, router = lender.peer, self.router
+        if lender.borrower is not None or not lender.holds or call.pin not in (None, peer):
+            return None
+        if peer in call.avoid and len(router.peers) > 1 and call.pin is None:
+            return None
+        same_epoch = lender.epoch == peer.breaker.epoch
+        if peer.rests.until(call.tenant) > now:
+            return None
+        if not (same_epoch or peer.breaker.state is CLOSED or lender.epoch == NO_EPOCH):
+            return None
+        loan = lender.borrower = Attempt(call, peer, now)
+        loan.lender = lender
+        loan.epoch = peer.breaker.epoch if same_epoch or peer.breaker.state is CLOSED else NO_EPOCH
+        lender.holds += 1
+        return loan
+
+    def _serve(self, waiter: Waiter, now: float) -> bool:
+        """Give a waiter a slot if one suits it."""
+        loan = waiter.lender and self._borrow(waiter.call, waiter.lender, now)
+        peer = None if loan else self.router.pick(waiter.call, now)
+        if peer is not None:
+            attempt = self._seat(waiter.call, peer, waiter.tenant, now)
+        elif loan is not None:
+            attempt = loan
+            self._charge(waiter.tenant, -1)
+        else:
+            return False
+        self.line.leave(waiter, served=True)
+        waiter.answer = attempt
+        if not waiter.signal.set():
+            attempt.finished = True
+            self.router.no_verdict(attempt.peer, attempt.epoch, Fault.CANCELLED, 0.0, now)
+            self._drop(attempt, now)
+        return True
+
+    def _refuse(self, waiter: Waiter, failure: Failure) -> None:
+        self.line.leave(waiter)
+        self._charge(waiter.tenant, -1)
+        waiter.answer = failure
+        waiter.signal.set()
+
+    def _serve_one(self, now: float, lender: Attempt | None = None) -> bool:
+        for waiter in self.line.in_turn():
+            if (lender is None or waiter.lender is lender) and self._serve(waiter, now):
+                return True
+        return False
+
+    def review_line(self, now: float) -> None:
+        """After a change of state: serve who can now be served, and refuse who never will be."""
+        with self.lock:
+            while self.shut is None and self._serve_one(now):
+                pass
+            for waiter in list(self.line.waiters):
+                shut = None if self.shut is None else refusal(Fault.OPEN, self.shut)
+                if failure := shut or self.router.refusal(waiter.call, now):
+                    self._refuse(waiter, failure)
+
+    def finish(self, attempt: Attempt, failure: Failure | None, value: object = None) -> None:
+        now = attempt.call.clock()
+        with self.lock:
+            if attempt.finished:
+                return
+            attempt.finished = True
+            verdicts.record(self.router, attempt, failure, now)
+            if self.router.changes:
+                self.review_line(now)
+            callbacks = self._drop(attempt, now)
+            if attempt.holds and failure is not None:
+                attempt.abandoned = True
+                self.counters.abandoned += 1
+                self.counters.abandoned_total += 1
+        if callbacks or self.router.changes:
+            self._after(callbacks)
+        if failure is not None and attempt.call.marks is not None:
+            self.partition.screens.announce()
+        for observer in self.partition.observers:
+            observer(attempt, failure, value)
+
+    def add_hold(self, attempt: Attempt) -> None:
+        with self.lock:
+            if not attempt.holds:
+                raise RuntimeError("this attempt's slot has been freed")
+            attempt.holds += 1
+
+    def drop_hold(self, attempt: Attempt) -> None:
+        with self.lock:
+            callbacks = self._drop(attempt, attempt.call.clock())
+        self._after(callbacks)
+
+    def _drop(self, attempt: Attempt, now: float) -> tuple[Callable[[], object], ...]:
+        """Drop one hold. Returns the callbacks of the attempts that this ends."""
+        attempt.holds -= 1
+        if attempt.holds:
+            return ()
+        if attempt.abandoned:
+            self.counters.abandoned -= 1
+        if (lender := attempt.lender) is not None:
+            lender.borrower = None
+            self._serve_one(now, lender)
+            return attempt.callbacks + self._drop(lender, now)
+        held = now - attempt.peer.running.pop(attempt)
+        usual = self.usual_hold
+        self.usual_hold = held if usual is None else usual + (held - usual) * _HOLD_WEIGHT
+        self.in_flight -= 1
+        if attempt.tenant is not None:
+            self._charge(attempt.tenant, -1)
+        if self.line.waiters:
+            self._serve_one(now)
+            if self.router.changes:
+                self.review_line(now)
+        return attempt.callbacks
+
+    def _after(self, callbacks: tuple[Callable[[], object], ...]) -> None:
+        for callback in callbacks:
+            callback()
+        self.announce()
+
+    def announce(self) -> None:
+        """Tell listeners of the router's changes. Call with the lock released."""
+        if not self.router.changes:
+            return
+        with self.lock:
+            changes, self.router.changes = self.router.changes, []
+        for change in changes:
+            self.partition.emit(
+                change.kind,
+                peer=change.peer.url,
+                state=str(change.state),
+                reason=change.reason,
+                seconds=change.seconds,
+                tenant=change.tenant,
+            )
+
+    def update(self, change: Callable[[Router], object], now: float) -> None:
+        """Change the router from outside the call path, as a reload or another process does."""
+        with self.lock:
+            change(self.router)
+            self.review_line(now)
+        self.announce()

@@ -1,0 +1,178 @@
+"""The state behind one `Seawall`: its configuration, partitions, listeners and background work."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections.abc import Awaitable, Callable
+from random import Random
+from typing import TYPE_CHECKING, Any
+
+from seawall._config.dependency import DependencySettings
+from seawall._config.root import Config, name_fault
+from seawall._engine import services
+from seawall._engine.call import Call
+from seawall._engine.context import now
+from seawall._engine.deadlines import stop_idle_timer
+from seawall._engine.events import Event, Events
+from seawall._engine.partition import Partition
+
+if TYPE_CHECKING:
+    from seawall._engine.storage import Storage
+
+#: Names that the configuration does not define, beyond this many, share one partition.
+MAX_UNDEFINED_NAMES = 1_000
+OVERFLOW = "(overflow)"
+
+#: Runs around a whole call; its second argument runs the call.
+Tracer = Callable[[Call, Callable[[Call], Awaitable[None]]], Awaitable[None]]
+
+_POLL = 0.02
+
+
+class Core:
+    def __init__(self, config: Config, *, seed: int | None = None, passive: bool = False) -> None:
+        """`passive` leaves the store alone, for simulations and commands that only read."""
+        self.config = config
+        self.rng = Random(seed)
+        self.events = Events()
+        self.tracer: Tracer | None = None
+        self.closed = False
+        self.storage: Storage | None = None
+        #: What each service keeps, by its name.
+        self.services: dict[str, Any] = {}
+        self._lock = threading.RLock()
+        self._partitions: dict[str, Partition] = {}
+        self._watchers: list[Callable[[Partition], object]] = []
+        self._closers: list[Callable[[], object]] = []
+        self._async_closers: dict[Callable[[], Awaitable[object]], None] = {}
+        self._tasks: set[asyncio.Task[Any]] = set()
+        for name, settings in config.dependency.items():
+            self._partitions[name] = Partition(self, name, settings)
+        if not passive:
+            services.attach(self)
+
+    def partition(self, name: str, *, last_resort: bool = False) -> Partition:
+        """The dependency of this name. One that is not defined is made from `[defaults]`."""
+        if (known := self._partitions.get(name)) is not None:
+            return known
+        if not last_resort and (fault := name_fault(name)):
+            raise ValueError(f"cannot name a dependency so: {fault}")
+        with self._lock:
+            crowded = len(self._partitions) - len(self.config.dependency) >= MAX_UNDEFINED_NAMES
+            name = OVERFLOW if crowded and name not in self._partitions else name
+            if (known := self._partitions.get(name)) is not None:
+                return known
+            partition = self._partitions[name] = Partition(self, name, self._settings_of(name))
+            self.announce(partition)
+        if name == OVERFLOW:
+            reason = f"over {MAX_UNDEFINED_NAMES} undefined names; further ones share its slots"
+            partition.emit("partition", state="shared", reason=reason)
+        return partition
+
+    def partition_of_tool(self, tool: str) -> Partition:
+        """The dependency whose `tools` match, or else one of the tool's own name."""
+        name = self.config.dependency_of_tool(tool) or tool
+        return self.partition(OVERFLOW if name_fault(name) else name)
+
+    def _settings_of(self, name: str) -> DependencySettings:
+        if (defined := self.config.dependency.get(name)) is not None:
+            return defined
+        if name.endswith(".fallback") or name == OVERFLOW:
+            return self.config.defaults.model_copy(update={"fallback": None})
+        return self.config.defaults
+
+    def partitions(self) -> list[Partition]:
+        """Every dependency, each followed by its cells."""
+        whole = list(self._partitions.values())
+        return [part for partition in whole for part in (partition, *partition.cells.values())]
+
+    def watch(self, watcher: Callable[[Partition], object]) -> None:
+        """Call `watcher` for each partition and cell: now, when made, and when reconfigured."""
+        with self._lock:
+            self._watchers.append(watcher)
+            for partition in self.partitions():
+                watcher(partition)
+
+    def announce(self, partition: Partition) -> None:
+        for watcher in tuple(self._watchers):
+            for part in (partition, *partition.cells.values()):
+                watcher(part)
+
+    def reconfigure(self, config: Config) -> None:
+        """Apply a new configuration. No call is dropped and no breaker is reset."""
+        with self._lock:
+            old, self.config = self.config, config
+            for name in {**self._partitions, **config.dependency}:
+                settings = self._settings_of(name)
+                if name in self._partitions:
+                    self._partitions[name].configure(settings)
+                else:
+                    self._partitions[name] = Partition(self, name, settings)
+                self.announce(self._partitions[name])
+        reason = "a new `store` needs a restart" if old.store != config.store else ""
+        self.events.emit(Event(kind="config", state="reloaded", reason=reason))
+
+    def change_peers(
+        self, partition: Partition, change: Callable[[tuple[str, ...]], tuple[str, ...]]
+    ) -> None:
+        with self._lock:
+            settings = partition.configured
+            partition.configure(settings.model_copy(update={"peers": change(settings.peers)}))
+            self.announce(partition)
+
+    def keep(self, task: asyncio.Task[Any]) -> None:
+        """Own a task that outlives its caller, such as a remote cancel. `aclose` waits for it."""
+        self._tasks.add(task)
+        task.add_done_callback(self._forget)
+
+    def _forget(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled():
+            task.exception()  # Nobody is left to hear it, and asyncio would log its text.
+
+    def on_close(self, closer: Callable[[], object]) -> None:
+        """Closers run last to first."""
+        self._closers.append(closer)
+
+    def on_aclose(self, closer: Callable[[], Awaitable[object]]) -> Callable[[], object]:
+        """Close a client in `aclose`. Returns a function that takes the request back."""
+        self._async_closers[closer] = None
+        return lambda: self._async_closers.pop(closer, None)
+
+    def _stop_admitting(self) -> None:
+        self.closed = True
+        for partition in self.partitions():
+            partition.stop_admitting()
+
+    async def aclose(self, grace: float) -> None:
+        self._stop_admitting()
+        loop, deadline = asyncio.get_running_loop(), now() + grace
+
+        def own_tasks() -> list[asyncio.Task[Any]]:
+            return [task for task in tuple(self._tasks) if task.get_loop() is loop]
+
+        try:
+            while now() < deadline:
+                if not own_tasks() and not any(p.admission.in_flight for p in self.partitions()):
+                    break
+                await asyncio.sleep(_POLL)
+            for task in own_tasks():
+                task.cancel()
+            closers, self._async_closers = list(self._async_closers), {}
+            await asyncio.gather(*(closer() for closer in closers), return_exceptions=True)
+        finally:
+            self.close()
+
+    def close(self) -> None:
+        self._stop_admitting()
+        while self._closers:
+            try:
+                self._closers.pop()()
+            except Exception as error:
+                self.events.log.write(logging.ERROR, f"closing failed: {type(error).__name__}")
+        for partition in self.partitions():
+            partition.close()
+        stop_idle_timer()
+        self.events.log.flush(1.0)

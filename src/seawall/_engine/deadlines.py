@@ -1,0 +1,105 @@
+"""All deadlines of one event loop on one timer.
+
+A timer per call would cost more than the rest of the call path. Most calls end long before any
+deadline, so a new alarm only goes into a dict. Those still there when the timer fires move to a
+heap. The first timer is set no more than a second ahead, and the timer goes with the heap's last
+alarm, so an idle loop has none left after a second.
+"""
+
+from __future__ import annotations
+
+import heapq
+import itertools
+import math
+import threading
+from asyncio import AbstractEventLoop, TimerHandle
+from collections.abc import Callable
+from contextvars import Context
+from typing import Protocol
+
+_FIRST_LOOK = 1.0
+#: Event loops round to their clock's resolution, and may fire this much early.
+_EARLY = 0.001
+
+
+class Alarm(Protocol):
+    def expire(self) -> None: ...
+
+
+class Deadlines:
+    """Used from its loop's thread alone."""
+
+    def __init__(self, loop: AbstractEventLoop, clock: Callable[[], float]) -> None:
+        self.loop = loop
+        self.clock = clock
+        self._fresh: dict[Alarm, float] = {}
+        self._heap: list[tuple[float, int]] = []
+        self._aged: dict[int, Alarm] = {}
+        self._numbers: dict[Alarm, int] = {}
+        self._counter = itertools.count()
+        self._timer: TimerHandle | None = None
+        self._timer_at = math.inf
+
+    def add(self, alarm: Alarm, when: float, now: float) -> None:
+        self._fresh[alarm] = when
+        if when < self._timer_at:
+            self._set_timer(min(when, now + _FIRST_LOOK), now)
+
+    def remove(self, alarm: Alarm) -> None:
+        if self._fresh.pop(alarm, None) is not None or alarm not in self._numbers:
+            return
+        del self._aged[self._numbers.pop(alarm)]
+        if len(self._heap) > 2 * len(self._aged):
+            self._heap = [entry for entry in self._heap if entry[1] in self._aged]
+            heapq.heapify(self._heap)
+        if not self._aged:
+            now = self.clock()
+            soonest = min(self._timer_at, now + _FIRST_LOOK)
+            self._set_timer(soonest if self._fresh else math.inf, now)
+
+    def stop_if_idle(self) -> None:
+        if not self._fresh and not self._aged:
+            self._set_timer(math.inf, 0.0)
+
+    def _set_timer(self, when: float, now: float) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        self._timer, self._timer_at = None, when
+        if when < math.inf and not self.loop.is_closed():
+            # An empty context, or the timer would keep some call's arguments alive.
+            self._timer = self.loop.call_later(when - now, self._fire, context=Context())
+
+    def _fire(self) -> None:
+        for alarm, when in self._fresh.items():
+            number = self._numbers[alarm] = next(self._counter)
+            self._aged[number] = alarm
+            heapq.heappush(self._heap, (when, number))
+        self._fresh.clear()
+        now = self.clock()
+        due = []
+        while self._heap and (self._heap[0][0] <= now + _EARLY or not self._aged):
+            if (found := self._aged.pop(heapq.heappop(self._heap)[1], None)) is not None:
+                del self._numbers[found]
+                due.append(found)
+        self._set_timer(self._heap[0][0] if self._aged else math.inf, now)
+        for alarm in due:
+            alarm.expire()
+
+
+class _ThisThread(threading.local):
+    deadlines: Deadlines | None = None
+
+
+_this_thread = _ThisThread()
+
+
+def deadlines_of(loop: AbstractEventLoop, clock: Callable[[], float]) -> Deadlines:
+    deadlines = _this_thread.deadlines
+    if deadlines is None or deadlines.loop is not loop:
+        deadlines = _this_thread.deadlines = Deadlines(loop, clock)
+    return deadlines
+
+
+def stop_idle_timer() -> None:
+    if _this_thread.deadlines is not None:
+        _this_thread.deadlines.stop_if_idle()

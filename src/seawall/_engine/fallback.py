@@ -1,0 +1,65 @@
+"""Which call stands in for a failed one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from seawall._engine.call import Call
+from seawall._engine.kinds import STREAM, SYNC, SYNC_STREAM, kind_of
+from seawall._engine.retries import safe_to_repeat
+from seawall._policy.faults import Failure
+
+if TYPE_CHECKING:
+    from seawall._engine.partition import Partition
+
+
+def fallback_for(call: Call, failure: Failure) -> Call | None:
+    """The fallback call, if there is one and the fault table allows it."""
+    partition, options = call.partition, call.options
+    target = options.fallback or partition.settings.fallback
+    if target is None or partition.observing or options.peer is not None or options.replay:
+        return None
+    if not (failure.fault.falls_back and safe_to_repeat(call, failure)):
+        return None
+    fn: Callable[..., Any] | None
+    if isinstance(target, str):
+        other = partition.core.partition(target)
+        fn = _function_of(other, call)
+    else:
+        other, fn = partition.for_fallback_functions(), target
+    if fn is None:
+        return None
+    kind = call.kind if fn is call.fn else kind_of(fn)
+    if kind is SYNC_STREAM or (call.blocking and kind is not SYNC):
+        return None
+    if kind is STREAM and call.kind is not STREAM:
+        return None
+    keeps_front = options.front and fn is call.fn
+    # The stand-in has its own timeout, and a write stays a write whatever its own settings say.
+    own = replace(options, fallback=None, timeout=None, front=keeps_front)
+    stand_in = Call(other, own, fn, call.args, call.kwargs, kind, call.blocking, call.scope)
+    stand_in.idempotent = call.idempotent
+    stand_in.deadline, stand_in.budget = call.deadline, call.budget
+    stand_in.child_budget, stand_in.gates = call.child_budget, call.gates
+    stand_in.share_key_with(call)
+    return stand_in
+
+
+def _function_of(other: Partition, call: Call) -> Callable[..., Any] | None:
+    """What runs behind another dependency's walls.
+
+    With peers, the same function runs and finds its peer in `current()`. Without, it is the
+    function guarded by that dependency: the one with the call's skill, or the only one.
+    """
+    guarded = other.functions
+    if other.settings.peers or other.cells or not guarded:
+        return call.fn
+    matching = [fn for skill, fn in guarded.values() if skill == call.options.skill]
+    candidates = matching or [fn for _, fn in guarded.values()]
+    if len(candidates) == 1:
+        return candidates[0]
+    reason = f"{other.name} guards several functions; give one the skill {call.skill!r}"
+    call.partition.warn_rarely("fallback", "skipped", reason)
+    return None

@@ -1,0 +1,163 @@
+"""A fan-out under one budget, in which each branch's role says what its failure means."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from seawall._config.plan import Plan
+from seawall._engine.context import SCOPE, Scope, now, running_attempt
+from seawall._engine.trail import Trail
+from seawall._policy.errors import SeawallError, error_of
+from seawall._policy.outcome import PLAIN_WORDS, Executed, Fallback, Outcome, Status
+from seawall._wire.exceptions import control_flow, failure_of
+
+if TYPE_CHECKING:
+    from seawall._engine.core import Core
+
+#: The longest wait for cancelled branches to clean up before they are left to finish alone.
+_CLEAN_UP = 0.05
+
+Branch = Callable[[], Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Gathered:
+    """What a fan-out brought back. Each mapping goes by branch name, in the order given."""
+
+    outcomes: Mapping[str, Outcome[Any]] = field(default_factory=dict)
+
+    @property
+    def values(self) -> dict[str, Any]:
+        return {name: out.value for name, out in self.outcomes.items() if out.ok}
+
+    @property
+    def missing(self) -> dict[str, Outcome[Any]]:
+        return {name: out for name, out in self.outcomes.items() if not out.ok}
+
+    @property
+    def degraded(self) -> dict[str, Fallback]:
+        """The branches whose answer rests on a fallback."""
+        return {name: out.fallback for name, out in self.outcomes.items() if out.fallback}
+
+    def for_model(self) -> dict[str, Any]:
+        """A JSON-ready account of the gaps, for a model to pass on. It holds no values."""
+        missing, degraded = self.missing, self.degraded
+        notes = [
+            f"The {name} part is missing: its source {PLAIN_WORDS[out.status]}."
+            for name, out in missing.items()
+        ] + [f"The {name} part comes from a fallback and is degraded." for name in degraded]
+        advice = "Tell the user, and do not make up what is missing."
+        return {
+            "status": "partial" if missing else "degraded" if degraded else "ok",
+            "answered": list(self.values),
+            "missing": {name: out.for_model() for name, out in missing.items()},
+            "degraded": {name: tag.for_model() for name, tag in degraded.items()},
+            "detail": " ".join([*notes, advice]) if notes else "Every part answered.",
+        }
+
+
+async def gather(core: Core, branches: Mapping[str, Branch], plan: Plan) -> Gathered:
+    outer, started = SCOPE.get(), now()
+    budget = outer.budget.narrowed(plan.budget, started)
+    parent = running_attempt()
+    deadline = min(budget.deadline, parent.cut_at if parent else math.inf)
+    if core.config.mode == "observe":
+        deadline = math.inf
+    # Guarded calls are cut a whole reserve early. Whatever still runs gets half of it more.
+    reserve = deadline - budget.less_reserve(deadline, started) if deadline < math.inf else math.inf
+    stop_at = deadline - reserve / 2 if deadline < math.inf else math.inf
+
+    loop = asyncio.get_running_loop()
+    tasks = {
+        loop.create_task(_branch(name, fn, Scope(budget, outer.tenant, Trail()))): name
+        for name, fn in branches.items()
+    }
+    outcomes: dict[str, Outcome[Any]] = {}
+    pending = set(tasks)
+    try:
+        while pending:
+            left = None if stop_at == math.inf else max(0.0, stop_at - now())
+            done, pending = await asyncio.wait(pending, timeout=left, return_when="FIRST_COMPLETED")
+            for task in [task for task in tasks if task in (done or pending)]:
+                name = tasks[task]
+                outcomes[name] = _ending(name, task)
+                if not outcomes[name].ok and name in plan.essential:
+                    raise _essential_error(name, outcomes[name])
+            if not done:
+                break
+    finally:
+        await _cancel(core, list(tasks), min(_CLEAN_UP, reserve / 4))
+    gathered = Gathered({name: outcomes[name] for name in branches})
+    if outer.trail is not None and gathered.degraded:
+        outer.trail.fallback = next(iter(gathered.degraded.values()))
+    return gathered
+
+
+async def _branch(name: str, fn: Branch, scope: Scope) -> Outcome[Any]:
+    SCOPE.set(scope)
+    trail = scope.trail or Trail()
+    try:
+        value = fn()
+        if inspect.isawaitable(value):
+            value = await value
+    except Exception as error:
+        if control_flow(error):
+            raise
+        return _failed(name, error, trail)
+    if isinstance(value, Outcome):
+        return value
+    return Outcome(
+        status=Status.OK,
+        dependency=name,
+        tool=name,
+        executed=Executed.YES,
+        value=value,
+        fallback=trail.fallback,
+    )
+
+
+def _failed(name: str, error: Exception, trail: Trail) -> Outcome[Any]:
+    if isinstance(error, SeawallError):
+        return error.outcome
+    if (source := trail.source_of(error)) is not None and source.raised is error:
+        return source.account()
+    failure = failure_of(error)
+    return Outcome(
+        status=failure.status,
+        dependency=name,
+        tool=name,
+        executed=failure.executed,
+        error=error,
+        reason=failure.reason,
+    )
+
+
+def _ending(name: str, task: asyncio.Task[Outcome[Any]]) -> Outcome[Any]:
+    if task.done() and not task.cancelled():
+        return task.result()
+    return error_of(
+        status=Status.FAILED if task.done() else Status.TIMEOUT,
+        dependency=name,
+        tool=name,
+        executed=Executed.UNKNOWN,
+        reason="the branch was cancelled" if task.done() else "the plan's budget ran out",
+    ).outcome
+
+
+def _essential_error(name: str, outcome: Outcome[Any]) -> BaseException:
+    error = outcome.error or SeawallError(outcome)
+    error.add_note(f"It failed the essential branch {name!r}, so the others were cancelled.")
+    return error
+
+
+async def _cancel(core: Core, tasks: list[asyncio.Task[Any]], patience: float) -> None:
+    running = [task for task in tasks if task.cancel()]
+    for task in tasks:
+        core.keep(task)
+    if running:
+        await asyncio.wait(running, timeout=patience)

@@ -1,0 +1,214 @@
+"""`wall[name]`: the ways to make a call behind one dependency's walls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
+
+from pydantic import TypeAdapter, ValidationError
+
+from seawall._config.values import Url, parse_duration
+from seawall._content.contract import Contract
+from seawall._engine import path
+from seawall._engine.call import NO_OPTIONS, Call, Options
+from seawall._engine.kinds import (
+    ASYNC,
+    GUARDED_BY,
+    STREAM,
+    SYNC,
+    SYNC_STREAM,
+    kind_of,
+    refuse_generator,
+)
+from seawall._engine.partition import Partition
+from seawall._engine.streams import stream
+from seawall._policy.outcome import Outcome
+
+P = ParamSpec("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_LABEL_LENGTH = 255
+_MAX_GUARDED = 1_000
+
+
+class CallOptions(TypedDict, total=False):
+    key: str | None
+    skill: str | None
+    input: Any
+    timeout: float | str | None
+    idempotent: bool | None
+    output: Any
+    fallback: Callable[..., Any] | None
+    resource: str | None
+
+
+def with_options(base: Options, given: CallOptions) -> Options:
+    """`base` with a user's options laid over it, checked."""
+    changes: dict[str, Any] = dict(given)
+    if unknown := changes.keys() - CallOptions.__optional_keys__:
+        known = ", ".join(sorted(CallOptions.__optional_keys__))
+        raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
+    for name in ("key", "skill", "resource"):
+        text = changes.get(name)
+        usable = isinstance(text, str) and 0 < len(text) <= MAX_LABEL_LENGTH and text.isprintable()
+        if text is not None and not usable:
+            raise ValueError(
+                f"`{name}` is a string of 1 to {MAX_LABEL_LENGTH} printable characters"
+            )
+    if changes.get("timeout") is not None:
+        changes["timeout"] = parse_duration(changes["timeout"])
+        if not changes["timeout"]:
+            raise ValueError("`timeout` must be more than zero")
+    if not isinstance(changes.get("idempotent"), bool | None):
+        raise TypeError("`idempotent` is True or False")
+    if changes.get("output") is not None:
+        changes["output"] = Contract.of(changes["output"])
+    if changes.get("fallback") is not None and not callable(changes["fallback"]):
+        raise TypeError("`fallback` is a function; another dependency is named in the config")
+    return replace(base, **changes) if changes else base
+
+
+def _call_kind(fn: Callable[..., Any]) -> str:
+    kind = kind_of(fn)
+    if kind is STREAM or kind is SYNC_STREAM:
+        raise refuse_generator(kind)
+    return kind
+
+
+class Dependency:
+    """One dependency's walls. Safe to share among threads and event loops."""
+
+    __slots__ = ("_options", "_partition")
+
+    def __init__(self, partition: Partition, options: Options = NO_OPTIONS) -> None:
+        self._partition = partition
+        self._options = options
+
+    def __repr__(self) -> str:
+        return f"<seawall dependency {self._partition.name!r}>"
+
+    def options(self, **options: Unpack[CallOptions]) -> Dependency:
+        """The same dependency, with choices for the calls made through the result.
+
+        Args:
+            key: An idempotency key. Calls that have the same one run once and share the result.
+            skill: A label for the kind of work, which selects the `skill` settings.
+            input: What stands for the call in keys and quarantine, in place of its arguments.
+            timeout: The limit for each attempt, in seconds or as text with a unit.
+            idempotent: Whether running the work twice is harmless.
+            output: A contract for the result: a pydantic type, a JSON Schema or `output` keys.
+            fallback: A function that takes the same arguments and answers when this fails.
+            resource: Calls that name the same one run one at a time, in order of arrival.
+        """
+        return Dependency(self._partition, with_options(self._options, options))
+
+    @overload
+    async def call(self, fn: Callable[P, Awaitable[T]], /, *a: P.args, **k: P.kwargs) -> T: ...
+    @overload
+    async def call(self, fn: Callable[P, T], /, *a: P.args, **k: P.kwargs) -> T: ...
+    async def call(self, fn: Callable[..., Any], /, *a: Any, **k: Any) -> Any:
+        """Return what `fn` returns. A sync `fn` runs on this dependency's threads.
+
+        Raises the function's own exception unchanged, or a `SeawallError`.
+        """
+        call = Call(self._partition, self._options, fn, a, k, _call_kind(fn))
+        await path.run(call)
+        return call.result()
+
+    @overload
+    async def attempt(
+        self, fn: Callable[P, Awaitable[T]], /, *a: P.args, **k: P.kwargs
+    ) -> Outcome[T]: ...
+    @overload
+    async def attempt(self, fn: Callable[P, T], /, *a: P.args, **k: P.kwargs) -> Outcome[T]: ...
+    async def attempt(self, fn: Callable[..., Any], /, *a: Any, **k: Any) -> Outcome[Any]:
+        """Like `call`, but a failure is returned. Cancellation and control flow still raise."""
+        call = Call(self._partition, self._options, fn, a, k, _call_kind(fn))
+        await path.run(call)
+        return call.outcome()
+
+    def call_sync(self, fn: Callable[P, T], /, *a: P.args, **k: P.kwargs) -> T:
+        """`call`, for blocking code."""
+        return cast(T, self._run_blocking(fn, a, k).result())
+
+    def attempt_sync(self, fn: Callable[P, T], /, *a: P.args, **k: P.kwargs) -> Outcome[T]:
+        """`attempt`, for blocking code."""
+        return self._run_blocking(fn, a, k).outcome()
+
+    def _run_blocking(self, fn: Callable[..., Any], a: tuple[Any, ...], k: dict[str, Any]) -> Call:
+        if _call_kind(fn) is ASYNC:
+            raise TypeError("the function is async: use `await wall[name].call(fn)`")
+        call = Call(self._partition, self._options, fn, a, k, SYNC, True)
+        path.run_blocking(call)
+        return call
+
+    def stream(
+        self,
+        fn: Callable[P, AsyncIterable[T] | Awaitable[AsyncIterable[T]]],
+        /,
+        *a: P.args,
+        **k: P.kwargs,
+    ) -> AsyncGenerator[T, None]:
+        """Iterate over what `fn` yields, holding one slot to the end.
+
+        `timeout` covers the whole stream and `idle_timeout` each gap. Nothing is retried after the
+        first item. To free the slot promptly on leaving early, use `contextlib.aclosing`.
+        """
+        if kind_of(fn) is SYNC_STREAM:
+            raise refuse_generator(SYNC_STREAM)
+        return stream(lambda: Call(self._partition, self._options, fn, a, k, STREAM))
+
+    def add_peer(self, url: str) -> None:
+        """Start sending calls to another replica. A reload goes back to the file's list."""
+        try:
+            url = TypeAdapter(Url).validate_python(url)
+        except ValidationError as error:
+            raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
+        self._change_peers(lambda peers: peers if url in peers else (*peers, url))
+
+    def remove_peer(self, url: str) -> None:
+        """Stop sending calls to a replica. Those that it is running finish."""
+
+        def without(peers: tuple[str, ...]) -> tuple[str, ...]:
+            if url not in peers or len(peers) == 1:
+                raise ValueError("that is not a peer of this dependency, or it is the last one")
+            return tuple(peer for peer in peers if peer != url)
+
+        self._change_peers(without)
+
+    def _change_peers(self, change: Callable[[tuple[str, ...]], tuple[str, ...]]) -> None:
+        if self._partition.cells:
+            raise ValueError("the peers of cells are changed in the config, by a reload")
+        self._partition.core.change_peers(self._partition, change)
+
+
+def guarded(partition: Partition, options: Options, fn: F) -> F:
+    """`fn` behind the partition's walls, as the same kind of function."""
+    kind, handle = kind_of(fn), Dependency(partition, options)
+    if kind is SYNC_STREAM:
+        raise refuse_generator(kind)
+
+    async def guard_async(*args: Any, **kwargs: Any) -> Any:
+        call = Call(partition, options, fn, args, kwargs)
+        await path.run(call)
+        return call.value if call.failure is None else call.result()
+
+    async def guard_stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
+        async with aclosing(handle.stream(fn, *args, **kwargs)) as items:
+            async for item in items:
+                yield item
+
+    def guard_sync(*args: Any, **kwargs: Any) -> Any:
+        return handle.call_sync(fn, *args, **kwargs)
+
+    wrappers: dict[str, Any] = {ASYNC: guard_async, STREAM: guard_stream, SYNC: guard_sync}
+    wrapper = functools.wraps(fn)(wrappers[kind])
+    setattr(wrapper, GUARDED_BY, partition)
+    if len(partition.functions) < _MAX_GUARDED:
+        name = f"{getattr(fn, '__module__', '')}.{getattr(fn, '__qualname__', type(fn))}"
+        partition.functions[name] = (options.skill, fn)
+    return cast(F, wrapper)

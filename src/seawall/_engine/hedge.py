@@ -1,0 +1,95 @@
+"""A second attempt, on another peer, for an idempotent call that is taking too long."""
+
+from __future__ import annotations
+
+import asyncio
+from typing import TYPE_CHECKING
+
+from seawall._engine.attempt import Attempt
+from seawall._engine.kinds import STREAM
+from seawall._engine.once import admit, run_once
+from seawall._engine.retries import pay_for_repeat
+from seawall._policy.faults import Failure, Fault, refusal
+
+if TYPE_CHECKING:
+    from seawall._engine.call import Call
+
+_Race = asyncio.Task[Failure | None]
+
+
+async def hedged(call: Call, first: Attempt) -> Failure | None:
+    """Like `run_once`. The first success wins, and the loser is cancelled but not waited for."""
+    after = _delay(call, first)
+    if after is None:
+        return await run_once(call, first)
+    racing: set[_Race] = set()
+    _start(call, first, racing)
+    try:
+        done, _ = await asyncio.wait(racing, timeout=after)
+        if not done and (second := _second_slot(call, first)) is not None:
+            _start(call, second, racing)
+        while True:
+            done, racing = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
+            failures = [task.result() for task in done]
+            if None in failures or not racing:
+                return None if None in failures else failures[0]
+    except asyncio.CancelledError:
+        # The caller of an ordinary call waits for its clean-up, and so does this one.
+        losers, racing = racing, set()
+        for task in losers:
+            task.cancel()
+        await asyncio.gather(*losers, return_exceptions=True)
+        raise
+    finally:
+        for task in racing:
+            task.cancel()
+            call.partition.core.keep(task)
+
+
+def _delay(call: Call, first: Attempt) -> float | None:
+    partition, rules = call.partition, call.partition.settings.hedge
+    unfit = call.blocking or call.kind is STREAM or call.options.streaming or partition.observing
+    if rules is None or unfit or not call.idempotent or call.pin or first.lender:
+        return None
+    with partition.admission.lock:
+        return rules.after or partition.admission.router.p95(first.peer)
+
+
+def _start(call: Call, attempt: Attempt, racing: set[_Race]) -> None:
+    async def race() -> Failure | None:
+        try:
+            admitted = attempt if attempt.number <= call.attempts else await admit(call, attempt)
+        except Failure as refused:
+            return refused
+        return await run_once(call, admitted)
+
+    if not racing:
+        call.attempts = attempt.number  # The first attempt has passed the gates already.
+
+    def if_never_started(task: _Race) -> None:
+        if task.cancelled():
+            attempt.finish(refusal(Fault.CANCELLED, ""))
+
+    task = asyncio.get_running_loop().create_task(race())
+    task.add_done_callback(if_never_started)
+    racing.add(task)
+
+
+def _second_slot(call: Call, first: Attempt) -> Attempt | None:
+    """A slot that is free now: a hedge never queues, and never takes a waiter's turn."""
+    admission = call.partition.admission
+    call.avoid = {*call.avoid, first.peer}
+    try:
+        second = admission.take(call, wait=False)
+    except Failure:
+        return None
+    if not isinstance(second, Attempt):
+        return None
+    same_peer = second.peer is first.peer and len(admission.router.peers) > 1
+    if same_peer or not pay_for_repeat(call):
+        second.finish(refusal(Fault.CANCELLED, ""))
+        return None
+    with admission.lock:
+        call.partition.counters.hedges += 1
+    call.partition.emit("hedge", peer=second.peer.url, tenant=call.tenant)
+    return second

@@ -1,0 +1,157 @@
+"""Calls with one idempotency key run once and share the result.
+
+A key gets its state only once its call has a slot, so a refused call leaves nothing behind and can
+simply be made again. Keys belong to a tenant.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable
+from typing import TYPE_CHECKING, Any
+
+from seawall._engine.screens import input_fingerprint
+from seawall._engine.signal import Signal
+from seawall._policy.errors import KeyConflict
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Executed, Fallback
+
+if TYPE_CHECKING:
+    from seawall._engine.attempt import Attempt
+    from seawall._engine.call import Call
+
+MAX_SHARERS = 1_000
+
+_Name = tuple[str | None, str]
+
+
+class _Entry:
+    __slots__ = ("arguments", "expires", "failure", "fallback", "shared", "sharers", "value")
+
+    def __init__(self, arguments: str | None) -> None:
+        self.arguments = arguments
+        self.sharers: set[Signal] = set()
+        #: Whether there is an ending to share, and until when.
+        self.shared = False
+        self.expires = 0.0
+        self.value: Any = None
+        self.failure: Failure | None = None
+        self.fallback: Fallback | None = None
+
+
+class _Overtaken(Exception):
+    """Another call claimed the key while this one waited for its slot."""
+
+
+class Keys:
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._running: dict[_Name, _Entry] = {}
+        self._ended: OrderedDict[_Name, _Entry] = OrderedDict()
+
+    async def run(self, call: Call, proceed: Callable[[Call], Awaitable[None]]) -> None:
+        key = call.options.key
+        if key is None or call.partition.observing or _inside_same_key(call):
+            await proceed(call)
+            return
+        name, arguments = (call.tenant, key), input_fingerprint(call, exact=True)
+        gates = call.gates
+        while True:
+            with self._lock:
+                entry = self._find(name, call.clock())
+            if entry is None:
+                try:
+                    await self._lead(call, name, _Entry(arguments), proceed)
+                    return
+                except _Overtaken:
+                    call.gates, call.failure = gates, None
+            elif entry.arguments != arguments:
+                error = KeyConflict("this idempotency key was used before with other arguments")
+                call.failure = refusal(Fault.CALLER, "the key was used with other arguments")
+                call.failure.error = error
+                return
+            elif await self._share(call, name, entry):
+                return
+
+    def _find(self, name: _Name, now: float) -> _Entry | None:
+        while self._ended and next(iter(self._ended.values())).expires <= now:
+            self._ended.popitem(last=False)
+        ended = self._ended.get(name)
+        return self._running.get(name) or (ended if ended and ended.expires > now else None)
+
+    async def _lead(
+        self, call: Call, name: _Name, entry: _Entry, proceed: Callable[[Call], Awaitable[None]]
+    ) -> None:
+        async def claim(attempt: Attempt) -> None:
+            with self._lock:
+                if (self._find(name, call.clock()) or entry) is not entry:
+                    raise _Overtaken
+                self._running[name] = entry
+
+        call.gates += (claim,)
+        try:
+            await proceed(call)
+        except BaseException:
+            ran = Executed.UNKNOWN if call.attempts else Executed.NO
+            cancelled = Failure(Fault.CANCELLED, "the first call was cancelled", executed=ran)
+            self._end(call, name, entry, cancelled)
+            raise
+        if call.attempt is None:
+            self._end(call, name, entry, call.failure)
+        else:
+            self._end(call, name, entry, Failure(Fault.CANCELLED, "the first call was a stream"))
+
+    def _end(self, call: Call, name: _Name, entry: _Entry, failure: Failure | None) -> None:
+        """Keep a success, and any failure after which running again would not be safe."""
+        rules = call.partition.settings.keys
+        with self._lock:
+            if self._running.get(name) is not entry:
+                return
+            del self._running[name]
+            fault = failure and failure.fault
+            safe = failure is not None and (failure.executed is Executed.NO or call.idempotent)
+            kept = not safe and fault is not Fault.INTERRUPTED
+            entry.shared = kept or fault not in (Fault.CANCELLED, Fault.CUT, Fault.CUT_SLOW)
+            entry.value, entry.failure, entry.fallback = call.value, failure, call.fallback
+            if kept:
+                entry.expires = call.clock() + rules.keep
+                self._ended.pop(name, None)
+                self._ended[name] = entry
+            if full := len(self._ended) > rules.max:
+                self._ended.popitem(last=False)
+            for signal in entry.sharers:
+                signal.set()
+        if full:
+            reason = f"more than {rules.max} are live, so the oldest are forgotten early"
+            call.partition.warn_rarely("keys", "full", reason)
+
+    async def _share(self, call: Call, name: _Name, entry: _Entry) -> bool:
+        """Take the first call's ending. False if it left none, so this call must run itself."""
+        signal = Signal(call.blocking)
+        with self._lock:
+            if (waits := self._running.get(name) is entry) and len(entry.sharers) < MAX_SHARERS:
+                entry.sharers.add(signal)
+        try:
+            if waits and not (signal in entry.sharers and await signal.wait(call.time_left())):
+                call.failure = Failure(Fault.CUT, "the first call with this key is still running")
+                return True
+        finally:
+            with self._lock:
+                entry.sharers.discard(signal)
+        if entry.shared:
+            call.value, call.fallback = entry.value, entry.fallback
+            call.failure = entry.failure and _copy_of(entry.failure)
+        return entry.shared
+
+
+def _copy_of(failure: Failure) -> Failure:
+    duplicate = Failure(failure.fault)
+    duplicate.__dict__ = copy.copy(failure.__dict__)
+    return duplicate
+
+
+def _inside_same_key(call: Call) -> bool:
+    """A second wrapper with the same key would wait for itself."""
+    return any(outer.options.key == call.options.key for outer in call.outer_calls())

@@ -1,0 +1,147 @@
+"""The one call path. Every front runs `run`; the order of the walls is the order of this file.
+
+1. Budget and quarantine: refuse before anything is spent.
+2. For each attempt: tenant cap, breaker, peer, slot, run under the deadline, validate, record.
+3. Retry, holding no slot during the back-off. Then the fallback, through its own walls.
+
+A call with an idempotency key or a resource first waits for its turn, holding nothing.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Awaitable
+
+from seawall._engine import spending
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import NO_OPTIONS, Call
+from seawall._engine.fallback import fallback_for
+from seawall._engine.hedge import hedged
+from seawall._engine.once import admit, run_once
+from seawall._engine.retries import pause_before_retry
+from seawall._engine.signal import drive
+from seawall._engine.verdicts import is_echo
+from seawall._policy.budget import UNLIMITED
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Executed, Fallback
+
+
+def run(call: Call) -> Awaitable[None]:
+    """Await this, then read the call's `result()` or `outcome()`. Raises only to cancel."""
+    core = call.partition.core
+    if core.closed:
+        raise RuntimeError("this Seawall is closed")
+    if call.parent is not None or call.budget is not UNLIMITED:
+        spending.inherit(call)
+    options = call.options
+    start = _walls if options.key is None and options.resource is None else _keyed
+    return start(call) if core.tracer is None else core.tracer(call, start)
+
+
+def run_blocking(call: Call) -> None:
+    async def whole() -> None:
+        await run(call)
+
+    drive(whole())
+
+
+async def _keyed(call: Call) -> None:
+    await call.partition.keys.run(call, _in_order)
+
+
+async def _in_order(call: Call) -> None:
+    await call.partition.resources.run(call, _walls)
+
+
+async def _walls(call: Call, is_fallback: bool = False) -> None:
+    partition = call.partition
+    paid = False
+    failure: Failure | None = None
+    try:
+        try:
+            if call.deadline < math.inf or partition.is_picky or call.options is not NO_OPTIONS:
+                paid = _open(call, is_fallback)
+            while True:
+                ticket = partition.admission.take(call)
+                if not isinstance(ticket, Attempt) or call.gates or partition.gates:
+                    ticket = await admit(call, ticket)
+                hedges = partition.settings.hedge is not None
+                latest = await (hedged if hedges else run_once)(call, ticket)
+                if latest is None:
+                    if call.fallback is not None:
+                        _report_fallback(call, call.fallback)
+                    return
+                failure = _worst_of(latest, failure)
+                if not await pause_before_retry(call, latest):
+                    break
+        except Failure as refused:
+            # When a retry is refused, the failure that called for it is the one to report.
+            failure = failure or refused
+        call.failure = failure
+        _count(call, failure)
+        await _fall_back(call, failure)
+    finally:
+        if paid and not call.attempts:
+            call.budget.refund_delegation()
+
+
+def _open(call: Call, is_fallback: bool) -> bool:
+    """Step 1. Returns whether the call paid for a delegation."""
+    partition, options = call.partition, call.options
+    if options.peer is not None:
+        call.pin = partition.admission.router.by_url.get(options.peer)
+        if call.pin is None:
+            raise refusal(Fault.CALLER, "the peer that owns this work is no longer configured")
+    try:
+        spending.check_time(call)
+        partition.screens.check(call)
+        if (partition.delegates or options.delegation) and not (is_fallback and call.child_budget):
+            return spending.pay_delegation(call)
+    except Failure as refused:
+        spending.unless_observing(call, refused)
+    return False
+
+
+def _worst_of(latest: Failure, earlier: Failure | None) -> Failure:
+    """The last failure, which cannot say that nothing ran if an earlier attempt may have."""
+    if earlier is not None and latest.executed is Executed.NO:
+        latest.executed = earlier.executed
+    return latest
+
+
+def _count(call: Call, failure: Failure) -> None:
+    partition, last = call.partition, call.last
+    call.last = None
+    if last is None or not is_echo(last, failure):
+        partition.count_failure(failure)
+    if call.marks is not None:
+        partition.screens.call_failed(call, failure)
+    if not call.attempts:
+        partition.report_refusal(call, failure)
+    below = last is not None and last.nested is not None and last.nested.retried
+    if call.parent is not None and (call.attempts > 1 or below):
+        call.parent.trail().retried = True
+
+
+async def _fall_back(call: Call, failure: Failure) -> None:
+    other = fallback_for(call, failure)
+    if other is None:
+        return
+    await _walls(other, True)
+    call.attempts += other.attempts
+    if other.failure is not None:
+        _worst_of(failure, other.failure)
+        return
+    target = other.fallback.target if other.fallback else other.partition.dependency
+    call.failure, call.value, call.peer, call.attempt = None, other.value, other.peer, other.attempt
+    call.fallback = Fallback(call.partition.dependency, target, failure.status)
+    with call.partition.admission.lock:
+        call.partition.counters.fallbacks += 1
+    call.partition.emit("fallback", status=failure.status, ref=target, tenant=call.tenant)
+    _report_fallback(call, call.fallback)
+
+
+def _report_fallback(call: Call, tag: Fallback) -> None:
+    """An answer built on a degraded one is degraded too."""
+    for trail in call.trails():
+        trail.fallback = tag

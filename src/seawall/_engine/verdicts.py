@@ -1,0 +1,80 @@
+"""Records how an attempt ended: against its peer, against its input, and in the counters."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from seawall._policy.faults import Failure, Fault
+from seawall._policy.outcome import Status
+from seawall._policy.routing import Router
+
+if TYPE_CHECKING:
+    from seawall._engine.attempt import Attempt
+
+
+def record(router: Router, attempt: Attempt, failure: Failure | None, now: float) -> None:
+    """Call under the dependency's lock."""
+    call, peer = attempt.call, attempt.peer
+    partition = call.partition
+    latency = now - attempt.started
+    if attempt.detached:
+        call.failure = failure
+    if attempt.borrowed is not None and is_echo(attempt, failure):
+        router.no_verdict(peer, attempt.epoch, Fault.NESTED, latency, now)
+        return
+    if attempt.lender is not None:
+        attempt.lender.borrowed = call
+    if failure is not None:
+        _record_failure(router, attempt, failure, latency, now)
+        return
+    if attempt.answered_at is not None:
+        latency = attempt.answered_at - attempt.started
+    partition.counters.calls.ok += 1
+    peer.attempts.ok += 1
+    peer.latency.add(latency)
+    if peer.rests.unsettled:
+        peer.rests.served(call.tenant, now)
+    if call.marks is not None:
+        partition.screens.succeeded(attempt)
+    if partition.observing and now > attempt.cut_at:
+        partition.counters.observed[Status.TIMEOUT] += 1
+        _tell_router(router, attempt, attempt.timed_out().fault, latency, now)
+    else:
+        router.succeeded(peer, attempt.epoch, latency, now)
+
+
+def is_echo(attempt: Attempt, failure: Failure | None) -> bool:
+    """Whether a call that borrowed this attempt's slot has already been counted in its place."""
+    inner = attempt.borrowed
+    if inner is None:
+        return False
+    if failure is None or failure.fault in (Fault.NESTED, Fault.NESTED_FINAL):
+        return True
+    earlier = inner.failure
+    return earlier is not None and earlier.status is failure.status is Status.TIMEOUT
+
+
+def _record_failure(
+    router: Router, attempt: Attempt, failure: Failure, latency: float, now: float
+) -> None:
+    call, peer, fault = attempt.call, attempt.peer, failure.fault
+    if attempt.detached:
+        call.partition.count_failure(failure)
+    if fault is not Fault.CANCELLED and attempt.number <= call.attempts:
+        peer.attempts.failed[failure.status] += 1
+        peer.latency.add(latency)
+    if fault is Fault.THROTTLED:
+        own = failure.tenant_only
+        failure.retry_after = router.rest(peer, failure.retry_after, call.tenant, own, now)
+    if call.marks is not None:
+        fault = call.partition.screens.failed(attempt, failure, now)
+    _tell_router(router, attempt, fault, latency, now)
+
+
+def _tell_router(
+    router: Router, attempt: Attempt, fault: Fault, latency: float, now: float
+) -> None:
+    if fault.against_peer:
+        router.failed(attempt.peer, attempt.epoch, fault, latency, now)
+    elif attempt.lender is None:  # A borrower's lender still has the probe, if there is one.
+        router.no_verdict(attempt.peer, attempt.epoch, fault, latency, now)

@@ -1,0 +1,110 @@
+"""What a request may still spend: seconds, depth, fan-out and retries.
+
+Budgets only tighten. Fan-out belongs to one node of the call tree, and each delegation starts a new
+node. Retries are one allowance for the whole tree.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from dataclasses import dataclass, replace
+
+from seawall._config.plan import BudgetLimits
+from seawall._policy.faults import Fault, refusal
+
+DEFAULT_DEPTH = 8
+DEFAULT_RESERVE = 0.3
+#: Less time than this counts as none; a tenth of the remainder would never reach zero.
+LEAST_TIME = 0.001
+
+
+class Allowance:
+    """A count that threads spend together. Spending it spends the allowances around it too."""
+
+    __slots__ = ("_chain", "_left", "_lock")
+
+    def __init__(self, count: int, outer: Allowance | None = None) -> None:
+        self._left = count
+        self._chain: tuple[Allowance, ...] = outer._chain if outer else ()
+        self._lock: threading.RLock = outer._lock if outer else threading.RLock()
+        self._chain += (self,)
+
+    @property
+    def left(self) -> int:
+        return min(link._left for link in self._chain)
+
+    def take(self) -> bool:
+        with self._lock:
+            if self.left < 1:
+                return False
+            self.give_back(-1)
+            return True
+
+    def take_half(self) -> int:
+        """Take a remote child's share: half, rounded down, so that siblings get some too."""
+        with self._lock:
+            share = self.left // 2
+            self.give_back(-share)
+            return share
+
+    def give_back(self, count: int = 1) -> None:
+        with self._lock:
+            for link in self._chain:
+                link._left += count
+
+
+@dataclass(frozen=True, slots=True)
+class Budget:
+    deadline: float = math.inf
+    depth: int = DEFAULT_DEPTH
+    #: How many delegations each node may start, and what this node has left of them.
+    fanout: int | None = None
+    delegations: Allowance | None = None
+    retries: Allowance | None = None
+    reserve: float = DEFAULT_RESERVE
+    #: Stands for the outermost budget scope; callers are served in turn across runs.
+    run: object = None
+
+    def narrowed(self, limits: BudgetLimits, now: float) -> Budget:
+        depth, fanout, delegations = self.depth, self.fanout, self.delegations
+        if limits.depth is not None:
+            # Only the default depth may be raised, and only before any hop has spent from it.
+            is_default = self is UNLIMITED
+            depth = limits.depth if is_default else min(depth, limits.depth)
+        if limits.fanout is not None:
+            fanout = limits.fanout if fanout is None else min(fanout, limits.fanout)
+            delegations = Allowance(limits.fanout, delegations)
+        seconds = math.inf if limits.seconds is None else limits.seconds
+        return Budget(
+            min(self.deadline, now + seconds),
+            depth,
+            fanout,
+            delegations,
+            self.retries if limits.retries is None else Allowance(limits.retries, self.retries),
+            self.reserve if limits.reserve is None else limits.reserve,
+            self.run or object(),
+        )
+
+    def less_reserve(self, deadline: float, now: float) -> float:
+        """When a child must end so that its parent, due at `deadline`, can still answer."""
+        return deadline - min(self.reserve, max(0.0, deadline - now) / 10)
+
+    def spend_delegation(self) -> None:
+        """Pay for one delegation, or raise the refusal."""
+        if self.depth < 1:
+            raise refusal(Fault.BUDGET, "no delegation depth is left")
+        if self.delegations is not None and not self.delegations.take():
+            raise refusal(Fault.BUDGET, f"the fan-out of {self.fanout} is used up")
+
+    def refund_delegation(self) -> None:
+        if self.delegations is not None:
+            self.delegations.give_back()
+
+    def for_child(self) -> Budget:
+        """The budget of the node that a delegation starts."""
+        delegations = None if self.fanout is None else Allowance(self.fanout)
+        return replace(self, depth=max(0, self.depth - 1), delegations=delegations)
+
+
+UNLIMITED = Budget()

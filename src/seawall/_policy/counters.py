@@ -1,0 +1,56 @@
+"""The running totals that status and metrics read."""
+
+from bisect import bisect_left
+from collections import Counter
+
+from seawall._policy.outcome import Status
+
+#: Upper bounds in seconds; one more bucket takes the rest.
+BUCKETS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, 3600.0)
+_BOUNDS = tuple(map(float, BUCKETS))
+
+
+class Histogram:
+    __slots__ = ("counts", "total")
+
+    def __init__(self) -> None:
+        self.counts = [0] * (len(BUCKETS) + 1)
+        self.total = 0.0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect_left(_BOUNDS, seconds)] += 1
+        self.total += seconds
+
+
+class Tally:
+    """Endings by status. Successes are a plain number, since hashing an enum is slow."""
+
+    __slots__ = ("failed", "ok")
+
+    def __init__(self) -> None:
+        self.ok = 0
+        self.failed: Counter[Status] = Counter()
+
+    def by_status(self) -> dict[str, int]:
+        return {"ok": self.ok} | {status.value: count for status, count in self.failed.items()}
+
+
+class Counters:
+    """One dependency's totals."""
+
+    def __init__(self) -> None:
+        #: Calls, by how their last attempt ended before any fallback.
+        self.calls = Tally()
+        #: Failed calls by their row of the fault table.
+        self.faults: Counter[str] = Counter()
+        #: What observe mode would have refused or cut.
+        self.observed: Counter[Status] = Counter()
+        #: Only callers that queued are timed; all others waited no time at all.
+        self.waits = Histogram()
+        self.refused = self.retries = self.hedges = self.fallbacks = 0
+        #: Work that still holds a slot though its caller has had an answer: now, and ever.
+        self.abandoned = self.abandoned_total = 0
+
+    def served(self) -> int:
+        """Calls that have ended without being refused."""
+        return self.calls.ok + self.calls.failed.total() - self.refused

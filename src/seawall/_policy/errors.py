@@ -1,0 +1,117 @@
+"""The exceptions that Seawall raises, and those a function raises to classify itself."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from seawall._config.values import parse_duration
+from seawall._policy.outcome import PLAIN_WORDS, Executed, Outcome, Status
+
+
+class SeawallError(Exception):
+    """A guarded call gave no result. `outcome` says why, and whether the work ran."""
+
+    def __init__(self, outcome: Outcome[Any]) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+
+    def __str__(self) -> str:
+        out = self.outcome
+        text = f"{out.dependency} {PLAIN_WORDS[out.status]}"
+        if out.reason:
+            text += f": {out.reason}"
+        again = "" if out.retry_after_ms is None else f", retry after {out.retry_after_ms} ms"
+        return f"{text} (executed: {out.executed}{again})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # The outcome points back at this error, so it is restored as state, after the error exists.
+        return Exception.__new__, (type(self),), self.__dict__
+
+
+class Busy(SeawallError):
+    """No slot came free in time, or the tenant is at its cap."""
+
+
+class CircuitOpen(SeawallError):
+    """Every peer's breaker has tripped."""
+
+
+class Throttled(SeawallError):
+    """The peer asked for a rest."""
+
+
+class BudgetExhausted(SeawallError):
+    """The request's seconds, depth or fan-out are spent."""
+
+
+class Quarantined(SeawallError):
+    """This input is held because it keeps failing."""
+
+
+class DeadlineExceeded(SeawallError, TimeoutError):
+    """The call was cut by the dependency's timeout or the caller's budget."""
+
+
+class InvalidOutput(SeawallError):
+    """The answer was malformed, too large or off its schema."""
+
+
+class PeerFailed(SeawallError):
+    """The peer reported a failure, declined the task or stopped short of a result."""
+
+
+ERROR_OF_STATUS: dict[Status, type[SeawallError]] = {
+    Status.BUSY: Busy,
+    Status.CIRCUIT_OPEN: CircuitOpen,
+    Status.THROTTLED: Throttled,
+    Status.BUDGET_EXHAUSTED: BudgetExhausted,
+    Status.QUARANTINED: Quarantined,
+    Status.TIMEOUT: DeadlineExceeded,
+    Status.INVALID_OUTPUT: InvalidOutput,
+}
+
+
+def error_of(**fields: Any) -> SeawallError:
+    """The error for an outcome with these fields; each of the two points at the other."""
+    outcome: Outcome[Any] = Outcome(**fields)
+    error = ERROR_OF_STATUS.get(outcome.status, PeerFailed)(outcome)
+    object.__setattr__(outcome, "error", error)
+    return error
+
+
+class KeyConflict(ValueError):
+    """An idempotency key was used again with other arguments."""
+
+
+_ExecutedWord = Executed | Literal["yes", "no", "unknown"]
+
+
+class Classified(Exception):
+    """A function's own word on its failure. `executed="no"` promises that nothing happened."""
+
+    def __init__(self, *args: object, executed: _ExecutedWord = "unknown") -> None:
+        super().__init__(*args)
+        self.executed = Executed(executed)
+
+
+class Transient(Classified):
+    """The backend failed and may work on another try. It counts against the peer."""
+
+
+class Permanent(Classified):
+    """The request itself is at fault. It is not retried and does not count against the peer."""
+
+
+class RateLimited(Classified):
+    """The backend asked for a pause, of `retry_after` seconds if it said how long."""
+
+    def __init__(
+        self,
+        *args: object,
+        retry_after: float | str | None = None,
+        executed: _ExecutedWord = "unknown",
+    ) -> None:
+        super().__init__(*args, executed=executed)
+        if isinstance(retry_after, int | float):
+            retry_after = max(0.0, retry_after)
+        self.retry_after = None if retry_after is None else parse_duration(retry_after)
