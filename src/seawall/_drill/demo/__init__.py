@@ -1,0 +1,1 @@
+"""`seawall demo`: a travel orchestrator survives a slow agent."""
