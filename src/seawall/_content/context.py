@@ -32,6 +32,8 @@ _NAMES_LISTED = 8
 class _Gathered(Protocol):
     @property
     def outcomes(self) -> Mapping[str, Outcome[Any]]: ...
+    @property
+    def tickets(self) -> Mapping[str, str]: ...
 
 
 @dataclass(slots=True, eq=False)
@@ -105,7 +107,8 @@ class Context:
         projection = self._keep if keep is None else _projection(keep)
         if isinstance(result, _Gathered):
             for branch, outcome in result.outcomes.items():
-                self._add_outcome(outcome, f"{source}/{branch}" if source else branch, projection)
+                name = f"{source}/{branch}" if source else branch
+                self._add_outcome(outcome, name, projection, result.tickets.get(branch))
         elif isinstance(result, Outcome):
             self._add_outcome(result, source or result.tool, projection)
         else:
@@ -128,9 +131,12 @@ class Context:
 
     __str__ = render
 
-    def _add_outcome(self, outcome: Outcome[Any], source: str, keep: Projection | None) -> None:
+    def _add_outcome(
+        self, outcome: Outcome[Any], source: str, keep: Projection | None, ticket: str | None = None
+    ) -> None:
         if not outcome.ok:
-            self._note("Missing", source, outcome.status.value, outcome)
+            status = outcome.status.value + (f", ticket {ticket}" if ticket else "")
+            self._note("Missing", source, status, outcome)
             return
         if outcome.fallback is not None:
             self._note("Degraded", source, f"fallback {label(outcome.fallback.target)}", outcome)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from seawall._config.plan import Plan
 from seawall._engine.context import SCOPE, Scope, now, running_attempt
+from seawall._engine.review.wiring import desk_of
 from seawall._engine.trail import Trail
 from seawall._policy.errors import SeawallError, error_of
 from seawall._policy.outcome import PLAIN_WORDS, Executed, Fallback, Outcome, Status
@@ -30,6 +31,10 @@ class Gathered:
     """What a fan-out brought back. Each mapping goes by branch name, in the order given."""
 
     outcomes: Mapping[str, Outcome[Any]] = field(default_factory=dict)
+    #: For each missing branch that was deferred or escalated, the id of its review record.
+    tickets: Mapping[str, str] = field(default_factory=dict)
+    #: The branches among those that will be tried again.
+    deferred: tuple[str, ...] = ()
 
     @property
     def values(self) -> dict[str, Any]:
@@ -49,6 +54,7 @@ class Gathered:
         missing, degraded = self.missing, self.degraded
         notes = [
             f"The {name} part is missing: its source {PLAIN_WORDS[out.status]}."
+            + self._follow_up(name)
             for name, out in missing.items()
         ] + [f"The {name} part comes from a fallback and is degraded." for name in degraded]
         advice = "Tell the user, and do not make up what is missing."
@@ -57,11 +63,25 @@ class Gathered:
             "answered": list(self.values),
             "missing": {name: out.for_model() for name, out in missing.items()},
             "degraded": {name: tag.for_model() for name, tag in degraded.items()},
+            **({"tickets": dict(self.tickets)} if self.tickets else {}),
             "detail": " ".join([*notes, advice]) if notes else "Every part answered.",
         }
 
+    def _follow_up(self, name: str) -> str:
+        if name not in self.tickets:
+            return ""
+        what = (
+            "It will be tried again later" if name in self.deferred else "A person will review it"
+        )
+        return f" {what}, as ticket {self.tickets[name]}."
 
-async def gather(core: Core, branches: Mapping[str, Branch], plan: Plan) -> Gathered:
+
+async def gather(
+    core: Core, branches: Mapping[str, Branch], plan: Plan, plan_name: str | None = None
+) -> Gathered:
+    desk = desk_of(core) if plan.deferred or plan.escalate else None
+    if desk is not None:
+        desk.check_roles(plan.roles, branches)
     outer, started = SCOPE.get(), now()
     budget = outer.budget.narrowed(plan.budget, started)
     parent = running_attempt()
@@ -93,6 +113,10 @@ async def gather(core: Core, branches: Mapping[str, Branch], plan: Plan) -> Gath
     finally:
         await _cancel(core, list(tasks), min(_CLEAN_UP, reserve / 4))
     gathered = Gathered({name: outcomes[name] for name in branches})
+    if desk is not None and (missing := gathered.missing):
+        tickets = await desk.follow_up(plan.roles, plan_name, branches, missing, outer.tenant)
+        deferred = tuple(name for name in tickets if name in plan.deferred)
+        gathered = Gathered(gathered.outcomes, tickets, deferred)
     if outer.trail is not None and gathered.degraded:
         outer.trail.fallback = next(iter(gathered.degraded.values()))
     return gathered

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from types import MappingProxyType
-from typing import Any, Self, TypeVar, Unpack
+from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack
 
 from seawall._config.plan import BudgetLimits, Plan
 from seawall._config.problems import nearest
@@ -18,8 +18,15 @@ from seawall._engine.core import Core
 from seawall._engine.events import Listener
 from seawall._engine.gather import Branch, Gathered, gather
 from seawall._engine.handle import CallOptions, Dependency, guarded, with_options
+from seawall._engine.review.types import Update
+from seawall._engine.review.wiring import desk_of
 from seawall._engine.status import DependencyStatus, status_of
 
+if TYPE_CHECKING:
+    from seawall._engine.review.deferred import Job
+
+P = ParamSpec("P")
+T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _CLOSE_GRACE = 10.0
@@ -124,7 +131,23 @@ class Seawall:
             "deferred": deferred,
             "escalate": escalate,
         }
-        return await gather(self._core, branches, self._plan(branches, plan, budget, roles))
+        return await gather(self._core, branches, self._plan(branches, plan, budget, roles), plan)
+
+    def job(
+        self,
+        name: str,
+        fn: Callable[P, Awaitable[T]],
+        *,
+        on_update: Callable[[Update], object],
+        idempotent: bool,
+    ) -> Job[P, T]:
+        """Name work that a `deferred` branch may leave for later; `job(arguments)` is the branch.
+
+        A failed branch is kept in the store and tried again by any process that has started a job
+        of this name. `on_update`, sync or async, then gets the result or the final failure.
+        `idempotent=True` is your word that running `fn` twice is harmless.
+        """
+        return desk_of(self._core).job(name, fn, on_update, idempotent)
 
     def _plan(
         self,

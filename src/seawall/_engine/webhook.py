@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 _log = logging.getLogger("seawall")
 
 MAX_WAITING = 1000
+_HEADERS = {"content-type": "application/json", "user-agent": "seawall"}
 _TIMEOUT = 5.0
 _PAUSES = (0.5, 5.0)
 
@@ -34,11 +35,14 @@ class Webhook:
     def __init__(self, url: str, headers: Mapping[str, str]) -> None:
         self._url = url
         self._host = urlsplit(url).hostname
-        self._headers = {"content-type": "application/json", "user-agent": "seawall", **headers}
+        self._headers = dict(headers)
         self._waiting: deque[bytes] = deque()
         self._lock = threading.Lock()
         self._closing = threading.Event()
         self._thread: threading.Thread | None = None
+
+    def posts_to(self, url: str, headers: Mapping[str, str]) -> bool:
+        return (url, headers) == (self._url, self._headers)
 
     def send(self, message: Mapping[str, Any]) -> None:
         with self._lock:
@@ -77,7 +81,7 @@ class Webhook:
         opener = urllib.request.build_opener(_NoRedirects)
         for pause in (*_PAUSES, None):
             try:
-                request = urllib.request.Request(self._url, body, self._headers)
+                request = urllib.request.Request(self._url, body, _HEADERS | self._headers)
                 opener.open(request, timeout=_TIMEOUT).close()
                 return
             except urllib.error.HTTPError as error:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable
 from pydantic import BaseModel, Field
 
 from seawall._content.quoting import Quoted
-from seawall._engine.review.judging import Sample, Verdict
+from seawall._engine.review.types import Sample, Verdict
 from seawall._extras import needs_extra
 
 with needs_extra("pydantic-ai"):

@@ -8,21 +8,25 @@ import inspect
 import json
 import logging
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass, field
-from random import Random
-from typing import Any, Generic, ParamSpec, TypeVar
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from seawall._config.dependency import Retry
 from seawall._config.review import Deferred as DeferredSettings
 from seawall._content.data import NOT_JSON
+from seawall._engine.context import Scope, scoped
+from seawall._engine.review.filing import Filing
 from seawall._engine.review.records import DEFERRED, without_payloads
+from seawall._engine.review.types import Update
 from seawall._engine.storage import Storage
 from seawall._policy.errors import SeawallError
 from seawall._policy.outcome import Status
 from seawall._policy.retry import backoff
 from seawall._store.base import Draft, Record, StoreError
 from seawall._store.encoding import is_word
+
+if TYPE_CHECKING:
+    from seawall._engine.core import Core
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -32,35 +36,6 @@ _log = logging.getLogger("seawall")
 MAX_ARGUMENT_BYTES = 2**20
 #: How many retries of one job a process runs at once.
 _AT_ONCE = 4
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Update:
-    """How deferred work ended: with its `value`, or with the `status` of its last attempt."""
-
-    ticket: str
-    plan: str | None
-    branch: str
-    tenant: str | None
-    status: Status
-    value: Any = field(repr=False)
-    args: tuple[Any, ...] = field(repr=False)
-    kwargs: dict[str, Any] = field(repr=False)
-
-    @property
-    def ok(self) -> bool:
-        return self.status is Status.OK
-
-
-@dataclass(frozen=True, slots=True)
-class Services:
-    """What a job needs from its wall."""
-
-    storage: Storage
-    settings: DeferredSettings
-    rng: Random
-    tenant: Callable[[str], AbstractContextManager[Any]]
-    announce: Callable[[Record], None]
 
 
 class Branch(Generic[T]):
@@ -102,7 +77,8 @@ class Job(Generic[P, T]):
         name: str,
         function: Callable[P, Awaitable[T]],
         on_update: Callable[[Update], object],
-        services: Services,
+        core: Core,
+        filing: Filing,
     ) -> None:
         self.name = name
         self.kind = f"{DEFERRED}.{name}"
@@ -112,9 +88,14 @@ class Job(Generic[P, T]):
             raise TypeError("a job needs an async function, and a handler for `on_update`")
         self.function = function
         self._on_update = on_update
-        self._services = services
-        self._storage = services.storage
+        self._core = core
+        self._filing = filing
+        self._storage = filing.storage
         self._runner: asyncio.Task[None] | None = None
+
+    @property
+    def _settings(self) -> DeferredSettings:
+        return self._core.config.review.deferred
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Branch[T]:
         return Branch(self, args, kwargs)
@@ -125,7 +106,8 @@ class Job(Generic[P, T]):
         Call it at start-up. Using the job in a `gather` also does.
         """
         runner = self._runner
-        if runner is None or runner.done() or runner.get_loop().is_closed():
+        stopped = runner is None or runner.done() or runner.get_loop().is_closed()
+        if stopped and not self._core.closed:
             self._runner = asyncio.get_running_loop().create_task(
                 self._run(), name=f"seawall-deferred-{self.name}", context=contextvars.Context()
             )
@@ -135,9 +117,8 @@ class Job(Generic[P, T]):
             self._runner.get_loop().call_soon_threadsafe(self._runner.cancel)
 
     def pause(self, attempts: int) -> float:
-        settings = self._services.settings
-        rule = Retry.model_construct(base=settings.base, max=settings.max)
-        return backoff(rule, min(attempts, 64), self._services.rng)
+        rule = Retry.model_construct(base=self._settings.base, max=self._settings.max)
+        return backoff(rule, min(attempts, 64), self._core.rng)
 
     async def _run(self) -> None:
         room = asyncio.Semaphore(_AT_ONCE)
@@ -153,7 +134,7 @@ class Job(Generic[P, T]):
                     task.add_done_callback(lambda _: room.release())
                 else:
                     room.release()
-                    await asyncio.sleep(min(1.0, max(0.02, self._services.settings.base / 2)))
+                    await asyncio.sleep(min(1.0, max(0.02, self._settings.base / 2)))
 
     async def _attempt(self, claim: _Claim) -> None:
         try:
@@ -167,7 +148,7 @@ class Job(Generic[P, T]):
             finally:
                 work.cancel()
             if finished and claim.record.state == "gave_up":
-                self._services.announce(claim.record)
+                self._filing.announce(claim.record)
         except Exception as error:  # the lease runs out, and the record is claimed again
             _log.warning(
                 "deferred work %s was left for later: %s", claim.record.id, type(error).__name__
@@ -177,13 +158,13 @@ class Job(Generic[P, T]):
         """Run the job and its handler. Returns the change to make to the record."""
         data = record.data
         arguments = data["input"]["data"]
-        attempts_left = self._services.settings.attempts - data["attempts"]
+        attempts_left = self._settings.attempts - data["attempts"]
         status, reason, value, not_before = Status.FAILED, "its last attempt was cut off", None, 0.0
-        with self._services.tenant(data["tenant"]) if data["tenant"] else nullcontext():
+        with scoped(Scope(tenant=data["tenant"])):
             if attempts_left >= 0:
                 try:
                     own = json.loads(json.dumps(arguments))
-                    async with asyncio.timeout(self._services.settings.timeout):
+                    async with asyncio.timeout(self._settings.timeout):
                         value = await self.function(*own["args"], **own["kwargs"])
                     status, reason = Status.OK, ""
                 except SeawallError as error:
@@ -215,7 +196,7 @@ class Job(Generic[P, T]):
     async def _deliver(self, update: Update) -> str | None:
         try:
             if inspect.isawaitable(result := self._on_update(update)):
-                async with asyncio.timeout(self._services.settings.timeout):
+                async with asyncio.timeout(self._settings.timeout):
                     await result
         except Exception as error:
             problem = f"its handler raised {type(error).__name__}"

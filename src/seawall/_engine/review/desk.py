@@ -1,206 +1,192 @@
-"""One wall's side of the review queue: it files records, and hears what people decide."""
+"""One wall's side of the review queue: what becomes a record, and what people decide of it."""
+
+from __future__ import annotations
 
 import logging
-import threading
 import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from concurrent.futures import Future
-from contextlib import AbstractContextManager
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
-from random import Random
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
-from seawall._config.review import Judge, Review
+from seawall._engine.call import NO_INPUT, Call, Lazy
+from seawall._engine.context import now
 from seawall._engine.review import records
-from seawall._engine.review.deferred import Branch, Job, Services, Update
+from seawall._engine.review.deferred import Branch, Job
+from seawall._engine.review.filing import Filing
 from seawall._engine.review.holds import SharedHolds
-from seawall._engine.review.judging import Sample, Sampler, Verdict
+from seawall._engine.review.judging import Sampler
 from seawall._engine.review.payload import Arguments, capture
-from seawall._engine.storage import Storage
-from seawall._engine.webhook import Webhook
+from seawall._engine.review.types import Sample, Update, Verdict
+from seawall._policy.faults import Failure
 from seawall._policy.outcome import Outcome
 from seawall._policy.quarantine import Strike
-from seawall._store.base import Draft, Entry, Record, Store, StoreError
+from seawall._policy.routing import Router
+from seawall._store.base import Draft, Entry, StoreError
+
+if TYPE_CHECKING:
+    from seawall._engine.attempt import Attempt
+    from seawall._engine.core import Core
+    from seawall._engine.partition import Partition
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_log = logging.getLogger("seawall")
-
-#: Samples that may wait for the store's worker, which has more pressing writes to make.
-_MAX_SAMPLES_QUEUED = 32
 _MAX_VERDICT_CHARS = 2000
-#: What an event and a webhook say of a record, besides its id, kind and state.
-_ANNOUNCED = ("dependency", "skill", "tenant", "plan", "branch", "status", "score")
-
-
-class Host(Protocol):
-    """What the desk asks of its wall, from any thread."""
-
-    def announce(self, kind: str, dependency: str, **details: Any) -> None: ...
-    def judged(self, dependency: str, peer: str | None, score: float) -> None: ...
-    def hold(self, dependency: str, mark: str, seconds: float) -> None: ...
-    def release(self, dependency: str, mark: str) -> None: ...
-    def tenant(self, name: str) -> AbstractContextManager[Any]: ...
+_MAX_FAILURES_LISTED = 100
+_LONGEST_HOLD_SHOWN = 100 * 365 * 86400.0
 
 
 class Desk:
     """Safe from any thread. Only `follow_up` waits for the store, to vouch for its ticket."""
 
-    def __init__(
-        self, settings: Review, storage: Storage | None, host: Host, rng: Random | None = None
-    ) -> None:
-        self._settings = settings
-        self._storage = storage
-        self._host = host
-        self._rng = rng or Random()
-        self._lock = threading.Lock()
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._filing = None if core.storage is None else Filing(core, core.storage)
         self._holds: SharedHolds | None = None
         self._jobs: dict[str, Job[..., Any]] = {}
-        self._samplers: dict[str, Sampler] = {}
-        self._sample_room = threading.BoundedSemaphore(_MAX_SAMPLES_QUEUED)
-        self._samples_paused = False
-        self._verdicts_seen: set[str] = set()
-        headers = {k: v.get_secret_value() for k, v in settings.webhook_headers.items()}
-        self._webhook = Webhook(settings.webhook, headers) if settings.webhook else None
+        #: By dependency. Its cells share one, as they share the judge.
+        self.samplers: dict[str, Sampler] = {}
+        self._verdicts_seen: set[str] | None = None
+        core.on_close(self._close)
 
-    def start(self) -> None:
-        """Follow the holds and the scores in the store. A repeat costs next to nothing."""
-        if self._holds is None and self._storage is not None:
-            with self._lock:
-                if self._holds is None:
-                    self._holds = SharedHolds(self._storage, self._host.hold, self._host.release)
-                    self._storage.watch(records.VERDICTS, self._verdicts_changed)
+    def serve(self, partition: Partition) -> None:
+        """Bring the hooks in line with a partition's settings. The core's lock is held."""
+        settings, storage = partition.settings, self._core.storage
+        others = tuple(hook for hook in partition.observers if hook != self._observe)
+        partition.observers = (*others, self._observe) if settings.judge else others
+        if settings.judge is not None:
+            if partition.dependency not in self.samplers:
+                whole = self._core.partition(partition.dependency, last_resort=True)
+                self.samplers[partition.dependency] = Sampler(whole, self._judged)
+            if storage is not None and self._verdicts_seen is None:
+                self._verdicts_seen = set()
+                storage.watch(records.VERDICTS, self._verdicts_changed)
+        if settings.quarantine is not None and storage is not None:
+            if self._held not in partition.screens.on_hold:
+                partition.screens.on_hold += (self._held,)
+            if self._holds is None:
+                self._holds = SharedHolds(storage, self._set_hold)
 
-    def close(self) -> None:
-        """Stop judging and retrying, and see the last announcements out. It blocks briefly."""
-        for sampler in list(self._samplers.values()):
+    def _close(self) -> None:
+        for sampler in list(self.samplers.values()):
             sampler.close()
         for job in list(self._jobs.values()):
             job.close()
-        if self._webhook is not None:
-            if self._storage is not None and self._storage.started:
-                try:  # records are announced once written, so let those in the queue through
-                    self._storage.call_sync(lambda store: None)
-                except StoreError:
-                    _log.warning("closing before every review record was announced")
-            self._webhook.close()
+        if self._filing is not None:
+            self._filing.close()
+
+    def _parts_of(self, dependency: str) -> list[Partition]:
+        return [part for part in self._core.partitions() if part.dependency == dependency]
+
+    def _complain(self, what: str, error: Exception) -> None:
+        self._core.events.log.write(logging.ERROR, f"{what} failed: {type(error).__name__}")
 
     # Held inputs
 
-    def held(
-        self,
-        *,
-        dependency: str,
-        skill: str,
-        tenant: str | None,
-        mark: str,
-        strikes: Sequence[Strike],
-        now: float,
-        hold: float,
-        payload: Any,
-    ) -> None:
-        """Share a new hold and file its record. `now` is on the clock of the strikes."""
-        self.start()
-        if self._holds is None:
-            return
-        self._holds.publish(dependency, mark, hold)
+    def _held(self, call: Call, mark: str, strikes: list[Strike]) -> None:
+        settings = call.partition.settings.quarantine
+        if settings is None or call.partition.observing or not (self._holds and self._filing):
+            return  # observing only counts; another process may be enforcing
+        self._holds.publish(call.partition.dependency, mark, settings.hold)
         unix = time.time()
         failures = [
             {
-                "at": records.timestamp(unix - (now - strike.at)),
+                "at": records.timestamp(unix - (call.clock() - strike.at)),
                 "peer": strike.peer.url,
                 "status": strike.fault.status.value,
                 "reason": strike.reason,
             }
-            for strike in strikes[-100:]
+            for strike in strikes[-_MAX_FAILURES_LISTED:]
         ]
-        data = {
-            "dependency": dependency,
-            "skill": skill,
-            "tenant": tenant,
-            "fingerprint": mark,
-            "held_until": records.timestamp(unix + min(hold, 3e9)),
-            "failures": failures,
-            "input": capture(payload, self._settings),
-        }
-        self._file(Draft(records.HELD, data))
+        try:
+            data = {
+                "dependency": call.partition.dependency,
+                "skill": call.skill,
+                "tenant": call.tenant,
+                "fingerprint": mark,
+                "held_until": records.timestamp(unix + min(settings.hold, _LONGEST_HOLD_SHOWN)),
+                "failures": failures,
+                "input": capture(_input_of(call), self._core.config.review),
+            }
+            self._filing.file(Draft(records.HELD, data))
+        except Exception as error:
+            self._complain("filing a held input", error)
+
+    def _set_hold(self, dependency: str, mark: str, seconds: float | None) -> None:
+        if self._core.config.defaults.quarantine is not None:
+            self._core.partition(dependency, last_resort=True)  # it may not have been used yet
+        for partition in self._parts_of(dependency):
+            with partition.admission.lock:
+                if (quarantine := partition.screens.quarantine) is None:
+                    continue
+                was_held = quarantine.held_for(mark, now()) is not None
+                if seconds is None:
+                    quarantine.release(mark)
+                else:
+                    quarantine.hold(mark, now() + seconds)
+            if was_held and seconds is None:
+                partition.emit("quarantine", state="released", ref=mark)
 
     # Samples
 
-    def sampler(self, dependency: str, settings: Judge | None) -> Sampler | None:
-        if settings is None:
-            return None
-
-        def report(sample: Sample, verdict: Verdict | None) -> None:
-            if verdict is not None:
-                self._host.judged(dependency, sample.peer, verdict.score)
-            if verdict is None or verdict.score < settings.review_below:
-                self._file_sample(sample, verdict)
-
-        sampler = self._samplers[dependency] = Sampler(dependency, settings, self._rng, report)
-        return sampler
-
-    def _file_sample(self, sample: Sample, verdict: Verdict | None) -> None:
-        if self._storage is None or not self._sample_room.acquire(blocking=False):
+    def _observe(self, attempt: Attempt, failure: Failure | None, value: Any) -> None:
+        if failure is not None or value is None or attempt.borrowed is not None:
             return
+        call = attempt.call
+        sampler = self.samplers.get(call.partition.dependency)
+        if sampler is not None and sampler.wants():
+            try:
+                value = value.make() if isinstance(value, Lazy) else value
+                sampler.offer(attempt.peer.url, call.skill, call.tenant, _input_of(call), value)
+            except Exception as error:
+                self._complain("sampling an output", error)
 
-        def add(store: Store) -> None:
-            waiting = Counter[str]()
-            for tally in store.tallies():
-                waiting[tally.kind] += 0 if tally.resolved else tally.count
-            was_paused = self._samples_paused
-            self._samples_paused = waiting[records.SAMPLE] >= self._settings.max_samples
-            if not self._samples_paused:
-                draft = Draft(records.SAMPLE, self._sample_data(sample, verdict))
-                store.add(draft)
-                self._announce(draft)
-            elif not was_paused:
-                _log.warning(
-                    "%d samples wait for review, which is `review.max_samples`; "
-                    "no more are filed until some are resolved",
-                    waiting[records.SAMPLE],
-                )
+    def _judged(self, sample: Sample, verdict: Verdict | None, *, for_review: bool) -> None:
+        if verdict is not None:
+            self._score(sample.dependency, sample.peer, verdict.score)
+        if for_review and self._filing is not None:
+            self._filing.file_sample(partial(self._sample_data, sample, verdict))
 
-        self._storage.submit(add).add_done_callback(lambda _: self._sample_room.release())
+    def _score(self, dependency: str, url: str | None, score: float) -> None:
+        def change(router: Router) -> None:
+            if (peer := router.by_url.get(url)) is not None:
+                peer.health.judged(score)
+
+        for partition in self._parts_of(dependency):
+            partition.admission.update(change, now())
 
     def _sample_data(self, sample: Sample, verdict: Verdict | None) -> dict[str, Any]:
-        has_words = verdict is not None and verdict.reason and self._settings.payloads
+        settings = self._core.config.review
+        words = str(verdict.reason)[:_MAX_VERDICT_CHARS] if verdict and settings.payloads else ""
         return {
             "dependency": sample.dependency,
             "skill": sample.skill,
             "tenant": sample.tenant,
             "peer": sample.peer,
             "score": verdict and float(verdict.score),
-            "verdict": str(verdict.reason)[:_MAX_VERDICT_CHARS] if verdict and has_words else None,
-            "input": capture(sample.input.raw, self._settings),
-            "output": capture(sample.output.raw, self._settings),
+            "verdict": words or None,
+            "input": capture(sample.input.raw, settings),
+            "output": capture(sample.output.raw, settings),
         }
 
     def _verdicts_changed(self, entries: dict[str, Entry]) -> None:
-        seen, self._verdicts_seen = self._verdicts_seen, set(entries)
+        seen, self._verdicts_seen = self._verdicts_seen or set(), set(entries)
         for key in sorted(entries.keys() - seen, key=lambda key: entries[key].ttl):
             verdict = entries[key].value
-            self._host.judged(verdict["dependency"], verdict["peer"], verdict["score"])
+            self._score(verdict["dependency"], verdict["peer"], verdict["score"])
 
     # The roles of gather
 
-    def deferred(
+    def job(
         self,
         name: str,
         function: Callable[P, Awaitable[T]],
-        *,
         on_update: Callable[[Update], object],
         idempotent: bool,
     ) -> Job[P, T]:
         if idempotent is not True:
             raise ValueError("deferred work is repeated, so it must be idempotent; else escalate")
-        storage = self._required_storage("deferred work")
-        services = Services(
-            storage, self._settings.deferred, self._rng, self._host.tenant, self._announce
-        )
-        job = Job(name, function, on_update, services)
+        job = Job(name, function, on_update, self._core, self._required_filing("deferred work"))
         if self._jobs.setdefault(name, job) is not job:
             raise ValueError(f"there is already a deferred job named {name!r}")
         return job
@@ -210,25 +196,53 @@ class Desk:
         for name, branch in branches.items():
             role = roles.get(name)
             if role == "escalate":
-                self._required_storage(f"branch {name!r}, which escalates,")
+                self._required_filing(f"branch {name!r}, which escalates,")
             elif role == "deferred":
                 if not isinstance(branch, Branch) or branch.job not in self._jobs.values():
                     raise ValueError(
                         f"branch {name!r} is deferred, so it must outlive this process: make a "
-                        "job with wall.deferred(...) and pass job(arguments) as the branch"
+                        "job with wall.job(...) and pass job(arguments) as the branch"
                     )
                 branch.job.start()
 
     async def follow_up(
         self,
-        role: str,
+        roles: Mapping[str, str],
         plan: str | None,
-        name: str,
+        branches: Mapping[str, object],
+        missing: Mapping[str, Outcome[Any]],
+        tenant: str | None,
+    ) -> dict[str, str]:
+        """File the failed branches that have one of these roles. Returns their tickets.
+
+        A record that is not known to be on disk gets no ticket; the storage logs why.
+        """
+        drafts = {
+            name: self._draft(roles[name], branches[name], outcome, plan, name, tenant)
+            for name, outcome in missing.items()
+            if roles.get(name) in ("deferred", "escalate")
+        }
+        if self._filing is None:
+            return {}
+        filed = {name: self._filing.file(draft) for name, draft in drafts.items()}
+        tickets = {}
+        for name, future in filed.items():
+            try:
+                tickets[name] = await self._filing.storage.wait(future)
+            except StoreError:
+                if not future.done():
+                    break  # the others are queued behind it
+        return tickets
+
+    def _draft(
+        self,
+        role: str,
         branch: object,
         outcome: Outcome[Any],
+        plan: str | None,
+        name: str,
         tenant: str | None,
-    ) -> str | None:
-        """File a failed branch. Returns its ticket, or None if it is not known to be on disk."""
+    ) -> Draft:
         facts = {
             "dependency": outcome.dependency,
             "skill": outcome.tool,
@@ -240,45 +254,18 @@ class Desk:
             "executed": outcome.executed.value,
             "reason": outcome.reason,
         }
-        if role == "deferred":
-            assert isinstance(branch, Branch)
-            draft = branch.draft(facts, (outcome.retry_after_ms or 0) / 1000)
-        else:
-            draft = Draft(records.ESCALATION, {**facts, "input": self._arguments_of(branch)})
-        try:
-            return await self._required_storage(role).wait(self._file(draft))
-        except StoreError:
-            return None  # the storage logs a record that it could not keep
-
-    def _arguments_of(self, branch: object) -> dict[str, Any] | None:
+        if role == "deferred" and isinstance(branch, Branch):
+            return branch.draft(facts, (outcome.retry_after_ms or 0) / 1000)
+        payload = None
         if isinstance(branch, partial):
-            return capture(Arguments(branch.args, branch.keywords), self._settings)
-        return None
+            payload = capture(Arguments(branch.args, branch.keywords), self._core.config.review)
+        return Draft(records.ESCALATION, {**facts, "input": payload})
 
-    def _required_storage(self, user: str) -> Storage:
-        if self._storage is None:
+    def _required_filing(self, user: str) -> Filing:
+        if self._filing is None:
             raise ValueError(f'{user} needs a store: set store = "sqlite:///seawall.db"')
-        return self._storage
+        return self._filing
 
-    # Filing
 
-    def _file(self, draft: Draft) -> Future[str]:
-        def announce(kept: Future[str]) -> None:
-            if kept.exception() is None:
-                self._announce(draft)
-
-        future = self._required_storage("a record").add(draft)
-        future.add_done_callback(announce)
-        return future
-
-    def _announce(self, record: Draft | Record) -> None:
-        facts = {key: record.data[key] for key in _ANNOUNCED if record.data.get(key) is not None}
-        dependency = facts.pop("dependency")
-        facts.update(record=record.id, record_kind=records.kind_of(record), state=record.state)
-        self._host.announce("review", dependency, **facts)
-        if self._webhook is not None:
-            # `text` is what chat services show. It holds no name, since those can carry mark-up.
-            text = (
-                f"Seawall: {facts['record_kind']}, {record.state}. seawall review show {record.id}"
-            )
-            self._webhook.send({"event": "review", "dependency": dependency, **facts, "text": text})
+def _input_of(call: Call) -> Any:
+    return Arguments(call.args, call.kwargs) if call.options.input is NO_INPUT else call.input

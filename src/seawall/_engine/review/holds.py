@@ -32,15 +32,10 @@ def release_hold(store: Store, dependency: str, mark: str) -> None:
 class SharedHolds:
     """Mirrors holds between this process and the store. One made in an outage is written after."""
 
-    def __init__(
-        self,
-        storage: Storage,
-        hold: Callable[[str, str, float], None],
-        release: Callable[[str, str], None],
-    ) -> None:
+    def __init__(self, storage: Storage, apply: Callable[[str, str, float | None], None]) -> None:
+        """`apply` gets a dependency, a mark, and the seconds to hold it or None to release it."""
         self._storage = storage
-        self._hold = hold
-        self._release = release
+        self._apply = apply
         self._lock = threading.Lock()
         self._seen: set[str] = set()
         #: (dependency, mark) to when the hold ends, on this host's monotonic clock.
@@ -68,9 +63,6 @@ class SharedHolds:
     def _changed(self, entries: dict[str, Entry]) -> None:
         seen, self._seen = self._seen, {entry.version for entry in entries.values()}
         for entry in entries.values():
-            if entry.version in seen:
-                continue
-            if entry.value["held"]:
-                self._hold(entry.value["dependency"], entry.value["mark"], entry.ttl)
-            else:
-                self._release(entry.value["dependency"], entry.value["mark"])
+            if entry.version not in seen:
+                hold = entry.value
+                self._apply(hold["dependency"], hold["mark"], entry.ttl if hold["held"] else None)

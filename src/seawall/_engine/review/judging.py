@@ -1,54 +1,36 @@
 """Scores a sample of outputs, to catch a peer whose answers are well-formed but getting worse."""
 
+from __future__ import annotations
+
 import asyncio
 import contextvars
-import logging
 import threading
 from collections import Counter, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from seawall._config.review import Judge
 from seawall._content.data import to_loose_data
 from seawall._content.quoting import Quoted, as_text
 from seawall._engine.review.payload import plain
+from seawall._engine.review.types import Sample, Verdict
 
-_log = logging.getLogger("seawall")
+if TYPE_CHECKING:
+    from seawall._engine.partition import Partition
+
 _judging = contextvars.ContextVar("seawall_judging", default=False)
 
 #: A judge gets at most this many characters of the input, and of the output.
 MAX_CHARS = 100_000
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Sample:
-    """One successful call, as a judge gets it. Data other than text is written as JSON."""
-
-    dependency: str
-    skill: str
-    peer: str | None
-    tenant: str | None
-    input: Quoted
-    output: Quoted
-
-
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    """A judge's answer: a score from 0 (useless) to 1 (good), and why. A bare score also does."""
-
-    score: float
-    reason: str = field(default="", repr=False)
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.score, int | float) or not 0 <= self.score <= 1:
-            raise ValueError("a score is a number between 0 and 1")
+#: In force for samples that outlast a reload which removes the judge.
+_OFF = Judge.model_construct(sample=0.0)
 
 
 def _quoted(value: Any, source: str) -> Quoted:
     if isinstance(value, Quoted):
         value = value.raw
+    elif isinstance(value, bytes):
+        value = value.decode(errors="replace")
     text = value if type(value) is str else as_text(to_loose_data(plain(value)))
     if len(text) > MAX_CHARS:
         text = f"{text[:MAX_CHARS]} [{len(text) - MAX_CHARS} more characters]"
@@ -63,27 +45,23 @@ class Sampler:
     none of the caller's budget. For a caller with no loop it runs on a thread.
     """
 
-    def __init__(
-        self,
-        dependency: str,
-        settings: Judge,
-        rng: Random,
-        report: Callable[[Sample, Verdict | None], None],
-    ) -> None:
-        self._dependency = dependency
-        self._settings = settings
-        self._rng = rng
+    def __init__(self, partition: Partition, report: Callable[..., None]) -> None:
+        self._partition = partition
+        self._dependency = partition.dependency
         self._report = report
         self._lock = threading.Lock()
         self._waiting: deque[Sample] = deque()
         self._workers: set[asyncio.Task[None] | threading.Thread] = set()
-        self._failing = False
         #: How many samples were "judged", "skipped" for want of room, or "failed" in the judge.
         self.counts: Counter[str] = Counter()
 
+    @property
+    def _settings(self) -> Judge:
+        return self._partition.settings.judge or _OFF
+
     def wants(self) -> bool:
         """Whether to sample the call that has just succeeded. A judge's own calls never are."""
-        return self._rng.random() < self._settings.sample and not _judging.get()
+        return self._partition.rng.random() < self._settings.sample and not _judging.get()
 
     def offer(
         self, peer: str | None, skill: str, tenant: str | None, input: Any, output: Any
@@ -100,7 +78,7 @@ class Sampler:
             output=_quoted(output, self._dependency),
         )
         if self._settings.call is None:
-            self._report(sample, None)
+            self._report(sample, None, for_review=True)
             return
         with self._lock:
             if len(self._workers) < self._settings.slots:
@@ -163,13 +141,10 @@ class Sampler:
             verdict = answer if isinstance(answer, Verdict) else Verdict(answer)
         except Exception as error:
             self._count("failed")
-            if not self._failing:
-                kind = type(error).__name__
-                _log.warning("the judge of %s fails (%s); no score counts", self._dependency, kind)
-            self._failing = True
+            reason = f"it raised {type(error).__name__}, so that sample has no score"
+            self._partition.warn_rarely("judge", "failing", reason)
         else:
-            self._failing = False
-            self._report(sample, verdict)
+            self._report(sample, verdict, for_review=verdict.score < self._settings.review_below)
             self._count("judged")
 
     def _count(self, what: str) -> None:
@@ -177,7 +152,7 @@ class Sampler:
             self.counts[what] += 1
 
 
-def _is_alive(worker: "asyncio.Task[None] | threading.Thread") -> bool:
+def _is_alive(worker: asyncio.Task[None] | threading.Thread) -> bool:
     if isinstance(worker, threading.Thread):
         return worker.is_alive()
     return not worker.done() and not worker.get_loop().is_closed()

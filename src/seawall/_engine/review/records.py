@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from seawall._engine.review.holds import release_hold
+from seawall._policy.outcome import Outcome
 from seawall._store.base import Draft, Record, Store
 
 HELD, ESCALATION, SAMPLE, DEFERRED = KINDS = ("held", "escalation", "sample", "deferred")
@@ -49,6 +50,17 @@ def view(record: Record, *, payloads: bool) -> dict[str, Any]:
     }
 
 
+def headline(view: dict[str, Any]) -> str:
+    """A few words on what a record is about, for a list."""
+    if view["kind"] == HELD:
+        return f"{view['skill']} failed {len(view['failures'])} times"
+    if view["kind"] == SAMPLE:
+        score = view.get("reviewer_score", view["score"])
+        return f"{view['skill']} " + ("has no score" if score is None else f"scored {score:.2f}")
+    attempts = f" after {view['attempts']} retries" if view.get("attempts") else ""
+    return f"branch {view['branch']}: {view['status']}{attempts}"
+
+
 def find(
     store: Store,
     *,
@@ -79,8 +91,8 @@ def release(store: Store, id: str, *, by: str, note: str | None = None) -> Recor
     record = get(store, id)
     if record.kind != HELD:
         raise ReviewError(f"{record.id} is no held input, so there is nothing to release")
-    if "fingerprint" in record.data:
-        release_hold(store, record.data["dependency"], record.data["fingerprint"])
+    _closing(by, note)  # a note that is too long must not leave the job half done
+    release_hold(store, record.data["dependency"], record.data["fingerprint"])
     if record.resolved:  # closed earlier, with its hold left standing
         store.audit({"action": "review release", "record": record.id, "by": by})
         return record
@@ -129,13 +141,13 @@ def retry_now(store: Store, id: str, *, by: str) -> Record:
     return _act(store, id, "replay", by, change)
 
 
-def note_replay(store: Store, id: str, *, by: str, status: str, reason: str) -> Record:
-    """Write down how the latest replay ended."""
-
-    def change(record: Record) -> dict[str, Any]:
-        return {"data": {**record.data, "replay": {"by": by, "status": status, "reason": reason}}}
-
-    return _act(store, id, "replay", by, change)
+def replayed(store: Store, id: str, outcome: Outcome[Any], *, by: str) -> Record:
+    """Write down how a replay ended. Success releases a held input and resolves an escalation."""
+    result = {"by": by, "status": outcome.status.value, "reason": outcome.reason}
+    record = _act(store, id, "replay", by, lambda now: {"data": {**now.data, "replay": result}})
+    if outcome.ok and record.kind == HELD:
+        return release(store, id, by=by)
+    return resolve(store, id, by=by) if outcome.ok and not record.resolved else record
 
 
 def without_payloads(data: dict[str, Any]) -> dict[str, Any]:

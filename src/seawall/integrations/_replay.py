@@ -1,0 +1,87 @@
+"""Runs the input of a review record once more, for the command line and the dashboard."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any, get_type_hints
+
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
+
+from seawall._config.root import Config
+from seawall._engine.core import Core
+from seawall._engine.kinds import GUARDED_BY
+from seawall._engine.review.records import ESCALATION, HELD, ReviewError
+from seawall._engine.wall import Seawall
+from seawall._policy.outcome import Outcome
+from seawall._store import Record
+
+_ONCE = {"retry": None, "hedge": None, "fallback": None, "quarantine": None}
+
+
+def is_safe_to_replay(config: Config, record: Record) -> bool:
+    """Whether the work is idempotent. If not, ask the person first."""
+    core = Core(config, passive=True)
+    try:
+        return core.partition(record.data["dependency"]).rules_for(record.data["skill"]).idempotent
+    finally:
+        core.close()
+
+
+async def replay(
+    config: Config, record: Record, function: Callable[..., Any] | None = None
+) -> Outcome[Any]:
+    """One attempt, under the dependency's timeout and contract, with no retry and no fallback.
+
+    Pass the outcome to `records.replayed`.
+
+    Raises:
+        ReviewError: The record can't be replayed.
+    """
+    payload = _payload(record)
+    name, skill, tenant = (record.data[key] for key in ("dependency", "skill", "tenant"))
+    settings = config.dependency.get(name, config.defaults)
+    cells = {cell: own.model_copy(update=_ONCE) for cell, own in settings.cell.items()}
+    once = settings.model_copy(update={**_ONCE, "cell": cells})
+    own = config.model_copy(update={"dependency": {**config.dependency, name: once}})
+    async with Seawall._around(Core(own, passive=True)) as wall:
+        with wall.tenant(tenant) if tenant else nullcontext():
+            if function is not None:
+                return await wall[name].options(skill=skill).attempt(_bound(function, payload))
+            raise ReviewError(
+                f"{name} is called by your own code: name it with --call MODULE:FUNCTION"
+            )
+
+
+def _payload(record: Record) -> dict[str, Any]:
+    payload: dict[str, Any] | None = record.data.get("input")
+    if record.kind not in (HELD, ESCALATION):
+        raise ReviewError(f"{record.id} is neither a held input nor an escalation")
+    if payload is None:
+        raise ReviewError(f"{record.id} holds no input to replay")
+    if not payload["complete"]:
+        raise ReviewError(
+            f"the input of {record.id} was too large or not all JSON, so it is partial"
+        )
+    return payload
+
+
+def _bound(function: Callable[..., Any], payload: dict[str, Any]) -> Callable[[], Any]:
+    """The function with the stored arguments, rebuilt as the types that it declares."""
+    while hasattr(function, GUARDED_BY):  # its own wall still holds this input
+        function = function.__wrapped__  # type: ignore[attr-defined]
+    data = payload["data"]
+    args, kwargs = (
+        (data["args"], data["kwargs"]) if payload["form"] == "arguments" else ([data], {})
+    )
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except (TypeError, ValueError) as error:
+        raise ReviewError(f"the stored input does not fit that function: {error}") from None
+    hints: dict[str, Any] = {}
+    with suppress(NameError, TypeError):
+        hints = get_type_hints(function)
+    for name in hints.keys() & bound.arguments.keys():
+        with suppress(ValidationError, PydanticUserError):  # it may be held for being ill-typed
+            bound.arguments[name] = TypeAdapter(hints[name]).validate_python(bound.arguments[name])
+    return functools.partial(function, *bound.args, **bound.kwargs)
