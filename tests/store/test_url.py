@@ -60,6 +60,6 @@ def test_the_password_is_in_no_text_form():
     assert "hunter2" not in f"{settings!r} {settings.model_dump()} {settings.model_dump_json()}"
 
 
-def test_fleet_settings_take_units_and_any_case():
-    fleet = Fleet(lease="2 s", on_store_down="Refuse", retention="7d")
-    assert (fleet.lease, fleet.on_store_down, fleet.retention) == (2, "refuse", 7 * 86400)
+def test_fleet_settings_take_units():
+    fleet = Fleet(lease="2 s", retention="7d")
+    assert (fleet.lease, fleet.retention) == (2, 7 * 86400)

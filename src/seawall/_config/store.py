@@ -3,13 +3,12 @@
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pydantic import Field, PlainSerializer, PlainValidator, ValidationInfo
 
 from seawall._config.values import (
-    AnyCase,
     ConfigPath,
     Duration,
     PositiveCount,
@@ -147,8 +146,6 @@ StoreUrl = Annotated[
     PlainValidator(_validate, json_schema_input_type=str),
     PlainSerializer(str),  # a dump has no credentials
 ]
-#: What a call that needs the store does without it: go on with local state, or be refused.
-OnStoreDown = Annotated[Literal["local", "refuse"], AnyCase]
 
 
 class Fleet(Section):
@@ -162,8 +159,6 @@ class Fleet(Section):
     lease: Annotated[Duration, Field(ge=0.5, le=3600)] = 10.0
     #: What a fleet cap is divided by while the store is down; by default, the processes last seen.
     instances: PositiveCount | None = None
-    #: Unset, keyed writes are refused and all else goes on.
-    on_store_down: OnStoreDown | None = None
     #: The folder in which records wait while the store is down.
     spool: ConfigPath | None = None
     #: How long a resolved record is kept.

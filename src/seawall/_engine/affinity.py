@@ -1,11 +1,20 @@
 """Which peer owns a task, a context or a session."""
 
+from __future__ import annotations
+
 import threading
 from collections import OrderedDict
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from seawall._engine.fleet.owners import SharedOwners
 
 MAX_ENTRIES = 100_000
 MAX_ID_LENGTH = 1_024
+
+#: A tenant, a kind and an id.
+Name = tuple[str | None, str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,29 +28,53 @@ class Owner:
 class Affinity:
     """Entries belong to a tenant: another tenant that presents the same id finds nothing.
 
-    The least recently used entries are forgotten first.
+    The least recently used entries are forgotten first. With a store, entries are written behind,
+    and one that this process lacks is looked up there.
     """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._owners: OrderedDict[tuple[str | None, str, str], Owner] = OrderedDict()
+        self._owners: OrderedDict[Name, Owner] = OrderedDict()
+        self.shared: SharedOwners | None = None
 
     def remember(self, tenant: str | None, kind: str, id_: str, owner: Owner) -> None:
         """`kind` is "task", "context" or "session"."""
         if not 0 < len(id_) <= MAX_ID_LENGTH:
             return
-        with self._lock:
-            self._owners[tenant, kind, id_] = owner
-            self._owners.move_to_end((tenant, kind, id_))
-            if len(self._owners) > MAX_ENTRIES:
-                self._owners.popitem(last=False)
+        if self._keep((tenant, kind, id_), owner) != owner and self.shared is not None:
+            self.shared.write((tenant, kind, id_), owner)
+
+    async def stored(self) -> None:
+        """Wait until other processes can find what has been remembered, or the store has failed."""
+        if self.shared is not None:
+            await self.shared.written()
 
     async def owner(self, tenant: str | None, kind: str, id_: str) -> Owner | None:
+        name = (tenant, kind, id_)
         with self._lock:
-            if (found := self._owners.get((tenant, kind, id_))) is not None:
-                self._owners.move_to_end((tenant, kind, id_))
-            return found
+            if (found := self._owners.get(name)) is not None:
+                self._owners.move_to_end(name)
+                return found
+        if self.shared is None or not 0 < len(id_) <= MAX_ID_LENGTH:
+            return None
+        found = await self.shared.read(name)
+        if (meanwhile := self._owners.get(name)) is not None:
+            return meanwhile
+        if found is not None:
+            self._keep(name, found)
+        return found
 
     def forget(self, tenant: str | None, kind: str, id_: str) -> None:
         with self._lock:
             self._owners.pop((tenant, kind, id_), None)
+        if self.shared is not None:
+            self.shared.write((tenant, kind, id_), None)
+
+    def _keep(self, name: Name, owner: Owner) -> Owner | None:
+        """Returns the owner that it replaces."""
+        with self._lock:
+            before = self._owners.pop(name, None)
+            self._owners[name] = owner
+            if len(self._owners) > MAX_ENTRIES:
+                self._owners.popitem(last=False)
+            return before

@@ -1,7 +1,8 @@
 """Calls with one idempotency key run once and share the result.
 
 A key gets its state only once its call has a slot, so a refused call leaves nothing behind and can
-simply be made again. Keys belong to a tenant.
+simply be made again. Keys belong to a tenant. With a store they hold across processes, and calls in
+one process still share the very same result.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from seawall._policy.outcome import Executed, Fallback
 if TYPE_CHECKING:
     from seawall._engine.attempt import Attempt
     from seawall._engine.call import Call
+    from seawall._engine.fleet.keys import SharedKey
 
 MAX_SHARERS = 1_000
 
@@ -28,10 +30,20 @@ _Name = tuple[str | None, str]
 
 
 class _Entry:
-    __slots__ = ("arguments", "expires", "failure", "fallback", "shared", "sharers", "value")
+    __slots__ = (
+        "arguments",
+        "expires",
+        "failure",
+        "fallback",
+        "shared",
+        "sharers",
+        "stored",
+        "value",
+    )
 
-    def __init__(self, arguments: str | None) -> None:
+    def __init__(self, arguments: str | None, stored: SharedKey | None) -> None:
         self.arguments = arguments
+        self.stored = stored
         self.sharers: set[Signal] = set()
         #: Whether there is an ending to share, and until when.
         self.shared = False
@@ -50,6 +62,7 @@ class Keys:
         self._lock = threading.RLock()
         self._running: dict[_Name, _Entry] = {}
         self._ended: OrderedDict[_Name, _Entry] = OrderedDict()
+        self.shared: Callable[[Call, str | None], SharedKey | None] | None = None
 
     async def run(self, call: Call, proceed: Callable[[Call], Awaitable[None]]) -> None:
         key = call.options.key
@@ -57,29 +70,33 @@ class Keys:
             await proceed(call)
             return
         name, arguments = (call.tenant, key), input_fingerprint(call, exact=True)
-        gates = call.gates
+        gates, stored = call.gates, self.shared and self.shared(call, arguments)
         while True:
-            with self._lock:
+            entry = self._find(name, call.clock())
+            if entry is None and stored is not None:
+                await stored.look()
                 entry = self._find(name, call.clock())
-            if entry is None:
+            if entry is not None:
+                if _conflicts(call, arguments, entry.arguments):
+                    return
+                if await self._share(call, name, entry):
+                    return
+            elif stored is not None and stored.found is not None:
+                if _conflicts(call, arguments, stored.found["arguments"]) or await stored.follow():
+                    return
+            else:
                 try:
-                    await self._lead(call, name, _Entry(arguments), proceed)
+                    await self._lead(call, name, _Entry(arguments, stored), proceed)
                     return
                 except _Overtaken:
                     call.gates, call.failure = gates, None
-            elif entry.arguments != arguments:
-                error = KeyConflict("this idempotency key was used before with other arguments")
-                call.failure = refusal(Fault.CALLER, "the key was used with other arguments")
-                call.failure.error = error
-                return
-            elif await self._share(call, name, entry):
-                return
 
     def _find(self, name: _Name, now: float) -> _Entry | None:
-        while self._ended and next(iter(self._ended.values())).expires <= now:
-            self._ended.popitem(last=False)
-        ended = self._ended.get(name)
-        return self._running.get(name) or (ended if ended and ended.expires > now else None)
+        with self._lock:
+            while self._ended and next(iter(self._ended.values())).expires <= now:
+                self._ended.popitem(last=False)
+            ended = self._ended.get(name)
+            return self._running.get(name) or (ended if ended and ended.expires > now else None)
 
     async def _lead(
         self, call: Call, name: _Name, entry: _Entry, proceed: Callable[[Call], Awaitable[None]]
@@ -89,6 +106,8 @@ class Keys:
                 if (self._find(name, call.clock()) or entry) is not entry:
                     raise _Overtaken
                 self._running[name] = entry
+            if entry.stored is not None and not await entry.stored.claim():
+                raise _Overtaken
 
         call.gates += (claim,)
         try:
@@ -106,13 +125,17 @@ class Keys:
     def _end(self, call: Call, name: _Name, entry: _Entry, failure: Failure | None) -> None:
         """Keep a success, and any failure after which running again would not be safe."""
         rules = call.partition.settings.keys
+        if self._running.get(name) is not entry:
+            return
+        fault = failure and failure.fault
+        safe = failure is not None and (failure.executed is Executed.NO or call.idempotent)
+        kept = not safe and fault is not Fault.INTERRUPTED
+        if entry.stored is not None:
+            # Queued before the key is free here, so that the next call's look comes after it.
+            entry.stored.end(failure, kept=kept)
+            entry.stored = None
         with self._lock:
-            if self._running.get(name) is not entry:
-                return
             del self._running[name]
-            fault = failure and failure.fault
-            safe = failure is not None and (failure.executed is Executed.NO or call.idempotent)
-            kept = not safe and fault is not Fault.INTERRUPTED
             entry.shared = kept or fault not in (Fault.CANCELLED, Fault.CUT, Fault.CUT_SLOW)
             entry.value, entry.failure, entry.fallback = call.value, failure, call.fallback
             if kept:
@@ -144,6 +167,16 @@ class Keys:
             call.value, call.fallback = entry.value, entry.fallback
             call.failure = entry.failure and _copy_of(entry.failure)
         return entry.shared
+
+
+def _conflicts(call: Call, arguments: str | None, first: str | None) -> bool:
+    """Fail a call whose key was first used with other arguments."""
+    if arguments != first:
+        call.failure = refusal(Fault.CALLER, "the key was used with other arguments")
+        call.failure.error = KeyConflict(
+            "this idempotency key was used before with other arguments"
+        )
+    return arguments != first
 
 
 def _copy_of(failure: Failure) -> Failure:

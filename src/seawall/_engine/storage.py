@@ -95,7 +95,8 @@ class Storage:
         self._closed = False
         self._routines: dict[Routine, None] = {}
         self._watches: dict[_Watch, None] = {}
-        self._listeners: list[Callable[[StoreHealth], object]] = []
+        self._listeners: list[Callable[[StoreHealth], object]] = [_log_change]
+        self._closers: list[Callable[[], object]] = []
         self._warnings: tuple[str, ...] = ()
         self._reset()
         self._poller = self._routine(math.inf, self._poll)
@@ -206,9 +207,15 @@ class Storage:
             spooled=self._spool.waiting,
         )
 
-    def on_health(self, listener: Callable[[StoreHealth], object]) -> None:
-        """Call `listener` whenever the store goes down or comes back."""
+    def on_health(self, listener: Callable[[StoreHealth], object], *, logs: bool = False) -> None:
+        """Call `listener` when the store goes down or comes back. `logs`: it logs that itself."""
         self._listeners.append(listener)
+        if logs and _log_change in self._listeners:
+            self._listeners.remove(_log_change)
+
+    def on_close(self, closer: Callable[[], object]) -> None:
+        """Call `closer` while jobs are still taken, at `close` or when the program ends."""
+        self._closers.append(closer)
 
     def start(self) -> None:
         """Start the threads. Any use does this; after a fork, it resumes routines and watches."""
@@ -225,6 +232,8 @@ class Storage:
 
     def close(self) -> None:
         """Finish the queued jobs and stop. It blocks, for a few timeouts at most."""
+        while self._closers and self.started:
+            self._closers.pop()()
         with self._lock:
             if self._closed:
                 return
@@ -379,15 +388,15 @@ class Storage:
                 return
             self._since = time.time()
         self._alarm.set()
-        if fault is None:
-            log.warning("the store %s is back", self.url)
-        else:
-            log.error("%s", fault)
         for listener in list(self._listeners):
             try:
                 listener(self.health())
             except Exception as error:
                 self._complain(error)
+
+
+def _log_change(health: StoreHealth) -> None:
+    log.warning("%s", health.error or f"the store {health.url} is back")
 
 
 def _failed(error: Exception) -> Future[Any]:

@@ -53,6 +53,8 @@ class Claim:
     ticket: str = field(default_factory=new_token)
     taken: int = 0
     answer: Answer | None = None
+    #: Whether the store has told it to wait.
+    queued: bool = False
 
     @property
     def cap(self) -> Cap:
@@ -83,7 +85,7 @@ class Slots:
 
     def forget(self) -> None:
         """Drop every claim without telling the store, as a forked child must."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._pools: dict[str, _Pool] = {}
         #: The pools that have something to ask or to tell.
         self._active: set[str] = set()
@@ -174,6 +176,8 @@ class Slots:
                 self._take(claim, pool)
             elif not (claim.patient and claim.cap.waits):
                 self._refuse(claim, Answer.SHARE_FULL if ticket in won else Answer.FULL)
+            else:
+                claim.queued = True
         self._tidy(tickets.pool)
 
     def _pace(self) -> None:

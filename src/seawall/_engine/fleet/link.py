@@ -1,0 +1,54 @@
+"""What the fleet's parts have in common: the store, this process's name, and the outbox."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
+
+from seawall._engine.context import CLOCK
+from seawall._engine.fleet.census import Census
+from seawall._engine.fleet.outbox import Outbox
+from seawall._engine.storage import Storage
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._store import Store, StoreUnavailable
+
+if TYPE_CHECKING:
+    from seawall._engine.call import Call
+
+T = TypeVar("T")
+
+_RETRY_AFTER = 1.0
+
+
+def in_real_time() -> bool:
+    """A test on virtual time neither waits for the store nor leaves its faults there."""
+    return CLOCK.get() is time.monotonic
+
+
+def namespace_of(sort: str, dependency: str) -> str:
+    """A namespace for one dependency, so that a busy one cannot push out another's values."""
+    return f"{sort}.{hashlib.sha256(dependency.encode()).hexdigest()[:16]}"
+
+
+def store_is_down(what: str) -> Failure:
+    return refusal(Fault.BUSY, f"the store is down or slow, and {what}", _RETRY_AFTER)
+
+
+class Link:
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.census = Census(storage)
+        self.outbox = Outbox(storage)
+
+    async def ask(self, call: Call, work: Callable[[Store], T]) -> T:
+        """Run a job for an async or blocking call, which keeps half its time for the work."""
+        future = self.storage.submit(work)
+        patience = min(self.storage.patience, call.time_left() / 2)
+        try:
+            if not future.done() and not await call.wait_for(future, patience):
+                raise StoreUnavailable("the store did not answer in time")
+        finally:
+            future.cancel()
+        return future.result()

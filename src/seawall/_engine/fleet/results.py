@@ -1,0 +1,136 @@
+"""A call's result as JSON and back, so that another process gets an equal value of the same type.
+
+Nothing is pickled and nothing is imported: a class must be one that the reader has loaded already.
+"""
+
+import base64
+import dataclasses
+import sys
+from collections.abc import Callable
+from datetime import date, datetime
+from decimal import Decimal
+from enum import Enum
+from typing import Any
+from uuid import UUID
+
+from pydantic import BaseModel
+
+from seawall._store import MAX_BYTES
+
+_MAX_DEPTH = 50
+_MAX_PARTS = 100_000
+_GROUPS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "set": set}
+_TEXTS: dict[str, tuple[type, Callable[[str], Any]]] = {
+    "datetime": (datetime, datetime.fromisoformat),
+    "date": (date, date.fromisoformat),
+    "decimal": (Decimal, Decimal),
+    "uuid": (UUID, UUID),
+}
+
+
+def pack(value: object) -> Any:
+    """Raises ValueError for a value of another type, or one too large."""
+    return _Packer().pack(value, 0)
+
+
+class _Packer:
+    def __init__(self) -> None:
+        self._parts = self._size = 0
+
+    def _spend(self, size: int) -> None:
+        self._parts += 1
+        self._size += size
+        if self._parts > _MAX_PARTS or self._size > MAX_BYTES:
+            raise ValueError("it is too large")
+
+    def _base64(self, content: bytes) -> str:
+        self._spend(len(content))
+        return base64.b64encode(content).decode()
+
+    def pack(self, value: Any, depth: int) -> Any:
+        kind = type(value)
+        self._spend(len(value) if kind is str else 0)
+        if depth > _MAX_DEPTH:
+            raise ValueError("it is nested too deeply")
+
+        def pairs(mapping: Any) -> list[Any]:
+            return [[self.pack(part, depth + 1) for part in pair] for pair in mapping.items()]
+
+        if value is None or kind in (bool, int, float, str):
+            return value
+        if kind is dict:
+            return ["dict", pairs(value)]
+        if kind in (list, tuple, set):
+            return [kind.__name__, [self.pack(item, depth + 1) for item in value]]
+        if kind is bytes:
+            return ["bytes", self._base64(value)]
+        for tag, (text_type, _) in _TEXTS.items():
+            if kind is text_type:
+                return [tag, str(value)]
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        if _is_protobuf(kind):
+            return ["protobuf", self._base64(value.SerializeToString()), kind.DESCRIPTOR.full_name]
+        if _loaded(name) is kind:
+            if isinstance(value, Enum):
+                return ["enum", self.pack(value.value, depth + 1), name]
+            if isinstance(value, BaseModel):
+                return ["model", [pairs(dict(value)), sorted(value.model_fields_set)], name]
+            if dataclasses.is_dataclass(value):
+                fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
+                return ["dataclass", pairs(fields), name]
+        raise ValueError("its type cannot be stored")
+
+
+def unpack(data: Any) -> Any:
+    """Raises ValueError if this process lacks one of the classes."""
+    if not isinstance(data, list):
+        return data
+    tag, content, *name = data
+    if tag == "dict":
+        return _mapping(content)
+    if tag in _GROUPS:
+        return _GROUPS[tag](unpack(item) for item in content)
+    if tag == "bytes":
+        return base64.b64decode(content)
+    if tag in _TEXTS:
+        return _TEXTS[tag][1](content)
+    if tag == "protobuf":
+        return _protobuf_class(name[0]).FromString(base64.b64decode(content))
+    kind = _loaded(name[0]) if name else None
+    if kind is not None and tag == "enum" and issubclass(kind, Enum):
+        return kind(unpack(content))
+    if kind is not None and tag == "model" and issubclass(kind, BaseModel):
+        return kind.model_construct(set(content[1]), **_mapping(content[0]))
+    if kind is not None and tag == "dataclass" and dataclasses.is_dataclass(kind):
+        value, fields = object.__new__(kind), _mapping(content)
+        if fields.keys() == {field.name for field in dataclasses.fields(kind)}:
+            for field, item in fields.items():
+                object.__setattr__(value, field, item)
+            return value
+    raise ValueError("its class is not loaded here")
+
+
+def _mapping(pairs: list[Any]) -> dict[Any, Any]:
+    return {unpack(key): unpack(item) for key, item in pairs}
+
+
+def _loaded(name: str) -> type | None:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    return found if isinstance(found, type) else None
+
+
+def _is_protobuf(kind: type) -> bool:
+    module = sys.modules.get("google.protobuf.message")
+    return module is not None and issubclass(kind, module.Message)
+
+
+def _protobuf_class(name: str) -> Any:
+    try:
+        pool = sys.modules["google.protobuf.descriptor_pool"].Default()
+        factory = sys.modules["google.protobuf.message_factory"]
+        return factory.GetMessageClass(pool.FindMessageTypeByName(name))
+    except KeyError:
+        raise ValueError("its class is not loaded here") from None
