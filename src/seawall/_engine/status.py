@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,25 +10,55 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from seawall._policy.breaker import CLOSED, HALF_OPEN, OPEN, BreakerState
+from seawall._policy.doubt import Doubt
+from seawall._policy.health import Factors
 from seawall._policy.peer import Peer
+from seawall._policy.routing import Router
 
 if TYPE_CHECKING:
     from seawall._engine.partition import Partition
 
+_CONCERNS = ("slow", "failing", "throttled", "poor_quality")
+#: One failure, or the usual scatter of latencies, stays below this factor.
+_WORTH_NAMING = 2.0
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class PeerStatus:
-    """Times are in seconds, counted from the moment of the snapshot."""
+    """Times are in seconds, counted from the moment of the snapshot.
+
+    Among peers that are not doubted, the one with the lowest `cost` takes the next call.
+    """
 
     url: str | None
     in_flight: int
     breaker: BreakerState
-    #: Why the breaker is not closed, and when it will let a probe through.
+    #: Why the breaker is not closed.
     cause: str
+    #: Why the peer is a last resort; empty when it is trusted.
+    doubt: str
+    #: When an open or doubted peer may have its next probe.
     next_probe: float | None
     resting: float
     oldest_call: float
     outcomes: Mapping[str, int]
+    #: The product of `factors`: load, slow, failing, throttled and quality. Each is 1 for an idle
+    #: peer that is as good as its pool.
+    cost: float
+    factors: Mapping[str, float]
+    #: What is most wrong: "slow", "failing", "throttled", "poor_quality", or "" for nothing.
+    concern: str
+    #: The peer's usual latency, and the median of its pool. None until there are answers.
+    latency: float | None
+    pool_latency: float | None
+    #: Moving averages over recent calls, from 0 to 1. A timeout is not also counted as a failure.
+    failure_rate: float
+    timeout_rate: float
+    throttle_rate: float
+    quality: float
+    #: Times that its breaker has opened, and detections that `enforce` or the cap did not act on.
+    ejections: int
+    spared: int
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,7 +88,7 @@ def status_of(partition: Partition, now: float) -> DependencyStatus:
         return _of_cells(partition, [status_of(cell, now) for cell in partition.cells.values()])
     admission, counters = partition.admission, partition.counters
     with admission.lock:
-        peers = tuple(_of_peer(peer, now) for peer in admission.router.peers)
+        peers = tuple(_of_peer(admission.router, peer, now) for peer in admission.router.peers)
         held_open = partition.overridden.breaker == "open"
         return DependencyStatus(
             name=partition.name,
@@ -76,19 +107,47 @@ def status_of(partition: Partition, now: float) -> DependencyStatus:
         )
 
 
-def _of_peer(peer: Peer, now: float) -> PeerStatus:
-    breaker = peer.breaker
+def _of_peer(router: Router, peer: Peer, now: float) -> PeerStatus:
+    breaker, norm, doubt = peer.breaker, router.norm, router.doubts.of.get(peer)
     due = breaker.state is OPEN and now >= breaker.until
+    next_probe = None if doubt is None else router.doubts.next_probe(doubt, now)
+    factors, rates = router.chooser.factors(peer, now), peer.health.rates(norm, now)
     return PeerStatus(
         url=peer.url,
         in_flight=len(peer.running),
         breaker=HALF_OPEN if due else breaker.state,
         cause=breaker.cause,
-        next_probe=None if breaker.state is CLOSED else max(0.0, breaker.until - now),
+        doubt="" if doubt is None else doubt.cause,
+        next_probe=next_probe if breaker.state is CLOSED else max(0.0, breaker.until - now),
         resting=max(0.0, peer.rests.everyone.until - now),
         oldest_call=peer.oldest_age(now),
         outcomes=MappingProxyType(peer.attempts.by_status()),
+        cost=math.prod(factors),
+        factors=MappingProxyType(factors._asdict()),
+        concern=_concern(peer, factors, doubt, now),
+        latency=peer.health.latency(norm, now),
+        pool_latency=norm.median if norm.known else None,
+        failure_rate=rates.failures,
+        timeout_rate=rates.timeouts,
+        throttle_rate=rates.throttles,
+        quality=rates.quality,
+        ejections=peer.ejections,
+        spared=peer.spared,
     )
+
+
+def _concern(peer: Peer, factors: Factors, doubt: Doubt | None, now: float) -> str:
+    if peer.rests.everyone.until > now and peer.breaker.state is CLOSED:
+        return "throttled"
+    named = dict(zip(_CONCERNS, factors[1:], strict=True))
+    worst = max(named, key=named.__getitem__)
+    if named[worst] >= _WORTH_NAMING:
+        return worst
+    if doubt is not None:
+        return "slow" if doubt.slow else "failing"
+    if peer.breaker.state is CLOSED:
+        return ""
+    return "slow" if any(map(peer.breaker.is_slow, peer.health.latencies)) else "failing"
 
 
 def _best(states: Iterable[BreakerState]) -> BreakerState:

@@ -1,5 +1,8 @@
 """One interchangeable replica of a dependency, and all that is known about it."""
 
+import math
+from typing import Protocol
+
 from seawall._config.dependency import Breaker as BreakerSettings
 from seawall._policy.breaker import Breaker
 from seawall._policy.counters import Histogram, Tally
@@ -7,18 +10,42 @@ from seawall._policy.health import Health
 from seawall._policy.rest import Rests
 
 
+class Holder(Protocol):
+    """What holds a slot. It may go on holding it after its first answer, or after its verdict."""
+
+    @property
+    def answered_at(self) -> float | None: ...
+
+    @property
+    def finished(self) -> bool: ...
+
+
 class Peer:
     def __init__(self, url: str | None, breaker: BreakerSettings | None) -> None:
         #: None for the implicit peer of a local function.
         self.url = url
         #: The holders of its slots, oldest first, each with the time it took one.
-        self.running: dict[object, float] = {}
+        self.running: dict[Holder, float] = {}
         self.breaker = Breaker(breaker)
         self.health = Health()
         self.rests = Rests()
         self.attempts = Tally()
         self.latency = Histogram()
         self.ejections = 0
+        #: Detections that did not eject it, because of `enforce` or the cap.
+        self.spared = 0
+        #: When the newest call that it has answered in good time began. Kept only in a pool.
+        self.answered_up_to = -math.inf
 
     def oldest_age(self, now: float) -> float:
         return max(0.0, now - next(iter(self.running.values()), now))
+
+    def awaited(self, after: float) -> list[float]:
+        """When the calls began, newest first, that began after `after` and have had no answer."""
+        starts = []
+        for holder, started in reversed(self.running.items()):
+            if started <= after:
+                break
+            if holder.answered_at is None and not holder.finished:
+                starts.append(started)
+        return starts

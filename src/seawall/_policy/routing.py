@@ -1,16 +1,28 @@
-"""Which peer takes a call, and what a call's ending does to that peer."""
+"""Which peer takes a call, and what a call's ending does to that peer.
+
+A dependency with one peer has a plain breaker and pays for nothing else. With several, it has a
+pool: `choice` orders the peers by `health` and `doubt`, and `ejection` governs their breakers.
+"""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from random import Random
 from typing import Protocol
+from weakref import WeakValueDictionary
 
 from seawall._config.dependency import DependencySettings
 from seawall._policy.breaker import CLOSED, HALF_OPEN, NO_EPOCH, OPEN
+from seawall._policy.changes import Change
+from seawall._policy.choice import Chooser
+from seawall._policy.doubt import Doubts
+from seawall._policy.ejection import Ejector
 from seawall._policy.faults import Failure, Fault, refusal
-from seawall._policy.peer import Peer
+from seawall._policy.health import Health
+from seawall._policy.norm import Norm
+from seawall._policy.peer import Holder, Peer
 
 _PROBE_GUESS = 1.0
+_TIMEOUTS = (Fault.TIMEOUT, Fault.CUT_SLOW)
+_GIVEN_UP = (Fault.CANCELLED, Fault.CUT)
 
 
 class Request(Protocol):
@@ -26,18 +38,6 @@ class Request(Protocol):
         """Peers on which this call or its input has failed; used only if no other is free."""
 
 
-@dataclass(frozen=True, slots=True)
-class Change:
-    """A peer's change of state, for the engine to announce once it has let go of its lock."""
-
-    kind: str
-    peer: Peer
-    state: str
-    reason: str
-    seconds: float | None = None
-    tenant: str | None = None
-
-
 class Router:
     """Not thread-safe: the engine calls it under the dependency's lock."""
 
@@ -46,38 +46,64 @@ class Router:
         self.peers: list[Peer] = []
         self.by_url: dict[str | None, Peer] = {}
         self.changes: list[Change] = []
+        #: The only peer, unless there is a pool.
+        self.lone: Peer | None = None
+        self.norm = Norm()
+        self.doubts = Doubts(self.norm, self._announce)
+        self.ejector = Ejector(settings.ejection, rng, self._announce)
+        self.chooser = Chooser(self.norm, self.doubts, rng)
+        # For as long as a call refers to a removed peer, its slots are still in use.
+        self._removed: WeakValueDictionary[str | None, Peer] = WeakValueDictionary()
         self.configure(settings)
+
+    def _announce(self, change: Change) -> None:
+        self.changes.append(change)
 
     def configure(self, settings: DependencySettings) -> None:
         """Take new settings. Peers that stay keep their state."""
         self.settings = settings
         self.slots = settings.slots
-        self.peers = [
-            self.by_url.get(url) or Peer(url, settings.breaker) for url in settings.peers or [None]
-        ]
+        before = self.by_url
+        self.peers = [before.get(url) or self._new_peer(url) for url in settings.peers or [None]]
         self.by_url = {peer.url: peer for peer in self.peers}
+        self.lone = self.peers[0] if len(self.peers) == 1 else None
+        if self.lone is not None:
+            self.norm.clear()
+        self.norm.size = len(self.peers)
+        self.doubts.settings = None if self.lone else settings.routing.doubt
+        for url, peer in before.items():
+            if url not in self.by_url:
+                self._removed[url] = peer
+            if url not in self.by_url or self.doubts.settings is None:
+                self.doubts.forget(peer)
         for peer in self.peers:
             peer.breaker.settings = settings.breaker
+            peer.breaker.ejection = None if self.lone else settings.ejection
+        self.ejector.configure(settings.ejection, self.peers)
+        self.chooser.peers, self.chooser.slots = self.peers, self.slots
+        self.chooser.compare_all = settings.routing.compare_all
+
+    def _new_peer(self, url: str | None) -> Peer:
+        peer = self._removed.pop(url, None)
+        if peer is None:
+            return Peer(url, self.settings.breaker)
+        peer.breaker.close(None)
+        peer.health = Health()
+        return peer
 
     def pick(self, request: Request, now: float) -> Peer | None:
         """The best peer that has a free slot and may take this request now."""
         if request.pin is not None:
             usable = self.refusal(request, now) is None and len(request.pin.running) < self.slots
             return request.pin if usable else None
-        if len(self.peers) == 1:
-            peer = self.peers[0]
-            if len(peer.running) >= self.slots:
-                return None
-            if peer.breaker.state is CLOSED and not peer.rests.unsettled:
-                return peer
-        free = [
-            peer
-            for peer in self.peers
-            if len(peer.running) < self.slots and self.available(peer, request.tenant, now)
-        ]
-        if not free:
+        peer = self.lone
+        if peer is None:
+            return self.chooser.choose(request.tenant, request.avoid, self.ejector.held, now)
+        if len(peer.running) >= self.slots:
             return None
-        return min(free, key=lambda p: (p in request.avoid, len(p.running), self.rng.random()))
+        if peer.breaker.state is CLOSED and not peer.rests.unsettled:
+            return peer
+        return peer if self.available(peer, request.tenant, now) else None
 
     def available(self, peer: Peer, tenant: str | None, now: float) -> bool:
         """Whether the peer takes fresh work, slots apart."""
@@ -88,19 +114,24 @@ class Router:
 
         A pinned request reaches an ejected owner, but not a dependency that is open as a whole.
         """
-        admitting = [peer for peer in self.peers if peer.breaker.admits(now)]
+        pin, tenant = request.pin, request.tenant
+        admitting = []
+        for peer in self.peers:
+            if peer.breaker.admits(now):
+                if (pin or peer).rests.until(tenant) <= now:
+                    return None
+                admitting.append(pin or peer)
+                if pin is not None:
+                    break
         if not admitting:
             first = min((peer.breaker for peer in self.peers), key=lambda b: b.until)
             wait = first.until - now if first.until > now else _PROBE_GUESS
             return refusal(Fault.OPEN, first.cause, wait)
-        candidates = admitting if request.pin is None else [request.pin]
-        until = min(peer.rests.until(request.tenant) for peer in candidates)
-        if until <= now:
-            return None
-        own = any(peer.rests.everyone.until <= now for peer in candidates)
+        until = min(peer.rests.until(tenant) for peer in admitting)
+        own = any(peer.rests.everyone.until <= now for peer in admitting)
         return refusal(Fault.RESTING, "it asked for a rest", until - now, tenant_only=own)
 
-    def start(self, peer: Peer, holder: object, now: float) -> int:
+    def start(self, peer: Peer, holder: Holder, now: float) -> int:
         """Give `holder` a slot. Returns the epoch in which its result will count."""
         peer.running[holder] = now
         breaker = peer.breaker
@@ -114,17 +145,60 @@ class Router:
         return breaker.epoch
 
     def succeeded(self, peer: Peer, epoch: int, latency: float, now: float) -> None:
-        peer.health.latencies.append(latency)
-        self._count(peer, epoch, None, latency, now)
+        health, breaker = peer.health, peer.breaker
+        health.latencies.append(latency)
+        if peer is not self.lone:
+            self._ended_in_pool(peer, epoch, None, latency, now)
+            return
+        if health.troubled:
+            health.ended()
+        if breaker.state is not CLOSED or epoch != breaker.epoch:
+            self._count(peer, epoch, None, latency, now)
+        elif trip := breaker.count(None, latency):
+            self.open(peer, trip.cause, now)
 
     def failed(self, peer: Peer, epoch: int, fault: Fault, latency: float, now: float) -> None:
         """Record a fault that counts against the peer."""
+        if peer is not self.lone:
+            self._ended_in_pool(peer, epoch, fault, latency, now)
+            return
+        peer.health.ended(failure=fault not in _TIMEOUTS, timeout=fault in _TIMEOUTS)
         self._count(peer, epoch, fault, latency, now)
 
     def no_verdict(self, peer: Peer, epoch: int, fault: Fault, latency: float, now: float) -> None:
         """Record an ending that is not the peer's fault. Another call may probe in its place."""
         if epoch == peer.breaker.epoch:
             peer.breaker.probing = False
+        if fault in _GIVEN_UP and self.lone is None and latency > self.norm.p90:
+            # No blame, but it would have taken at least this long. A peer that loses every hedge
+            # is heard of in no other way. The cap is for a stream that was read for a long time.
+            peer.health.age(self.norm, now)
+            peer.health.took(min(latency, 2 * self.norm.p90))
+            self.doubts.unfinished_call(peer, latency, now)
+
+    def _ended_in_pool(
+        self, peer: Peer, epoch: int, fault: Fault | None, latency: float, now: float
+    ) -> None:
+        if self.by_url.get(peer.url) is not peer:
+            return
+        health, doubts = peer.health, self.doubts
+        timed_out = fault in _TIMEOUTS
+        slow = timed_out or doubts.is_slow(peer, latency)
+        health.age(self.norm, now)
+        if fault is None or slow:  # A quick failure says nothing of how long an answer takes.
+            health.took(latency, peak=slow)
+        if fault is not None or health.troubled:
+            health.ended(failure=fault is not None and not timed_out, timeout=timed_out)
+        self.norm.add(peer, latency if fault is None else None)
+        self._count(peer, epoch, fault, latency, now)
+        if fault is not None or slow:
+            doubts.bad_call(peer, slow, latency, now)
+            return
+        peer.answered_up_to = max(peer.answered_up_to, now - latency)
+        passed = doubts.good_call(peer, latency, now)
+        if passed and peer.breaker.state is CLOSED and peer not in self.ejector.held:
+            health.forgive()
+            doubts.end(peer, "its probes succeeded")
 
     def _count(
         self, peer: Peer, epoch: int, fault: Fault | None, latency: float, now: float
@@ -133,30 +207,60 @@ class Router:
         if epoch != breaker.epoch:
             return
         if breaker.state is CLOSED:
-            if cause := breaker.count(fault, latency):
-                self.open(peer, cause, now)
+            trip = breaker.count(fault, latency)
+            if self.lone is None:
+                trip = self.ejector.detect(peer, trip, fault is not None, now)
+            recovering = fault is None and peer in self.ejector.held
+            if trip is not None and not (recovering and not breaker.is_slow(latency)):
+                self._tripped(peer, trip.cause, fault is None or fault in _TIMEOUTS, now)
         elif fault is not None:
-            self.open(peer, "the probe failed", now)
+            self._eject(peer, "the probe failed", now)
         elif breaker.is_slow(latency):
-            self.open(peer, "the probe was slow", now)
+            self._eject(peer, "the probe was slow", now)
         else:
-            self.close(peer, "the probe succeeded", now)
+            self._close(peer, "the probe succeeded", now)
+
+    def _tripped(self, peer: Peer, cause: str, slow: bool, now: float) -> None:
+        if self.lone is not None:
+            self.open(peer, cause, now)
+            return
+        self.doubts.begin(peer, cause, slow, now)
+        for other, own_cause in self.ejector.to_eject(peer, cause, now).items():
+            self._eject(other, own_cause, now)
+
+    def _eject(self, peer: Peer, cause: str, now: float) -> None:
+        self.open(peer, cause, now, self.ejector.time_out(peer, self._cooldown(), now))
+
+    def _cooldown(self) -> float:
+        return self.settings.breaker.cooldown if self.settings.breaker else 0.0
 
     def open(self, peer: Peer, cause: str, now: float, seconds: float | None = None) -> None:
+        """Open a peer's breaker, whatever the cap on ejections."""
         if seconds is None:
-            seconds = self.settings.breaker.cooldown if self.settings.breaker else 0.0
+            seconds = self._cooldown()
         peer.breaker.open(cause, now + seconds, now)
         peer.ejections += 1
+        self.ejector.opened(peer)
         self.changes.append(Change("breaker", peer, OPEN, cause, seconds))
 
     def close(self, peer: Peer, cause: str, now: float) -> None:
+        """Close a peer's breaker on someone else's word, and trust the peer at once."""
+        self._close(peer, cause, now)
+        peer.health.forgive()
+        self.doubts.end(peer, cause)
+
+    def _close(self, peer: Peer, cause: str, now: float) -> None:
         peer.breaker.close(now)
+        self.ejector.closed(peer, now)
         self.changes.append(Change("breaker", peer, CLOSED, cause))
 
     def rest(
         self, peer: Peer, seconds: float | None, tenant: str | None, tenant_only: bool, now: float
     ) -> float:
         """Rest a peer that has throttled a call. Returns how long the rest has to run."""
+        if not tenant_only:
+            peer.health.age(self.norm, now)
+            peer.health.ended(throttle=True)
         rest = peer.rests.of(tenant, tenant_only)
         before = rest.until
         rest.extend(seconds, self.settings.max_rest, now)
@@ -169,4 +273,9 @@ class Router:
 
     def p95(self, peer: Peer) -> float | None:
         """The p95 of recent successes, by which a call on `peer` is judged slow."""
-        return peer.health.p95()
+        own = peer.health.p95()
+        if self.lone is not None or not self.norm.known:
+            return own
+        # A slow peer's own record would excuse it, and a new peer has none.
+        others = self.norm.yardstick(peer, self.doubts.of).p95
+        return others or own

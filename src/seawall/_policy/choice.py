@@ -1,0 +1,90 @@
+"""The choice among several peers: by standing first, and within a standing by cost."""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from random import Random
+
+from seawall._policy.breaker import CLOSED
+from seawall._policy.doubt import Doubts
+from seawall._policy.health import Factors
+from seawall._policy.norm import Norm
+from seawall._policy.peer import Peer
+
+#: Standings, best first. A peer that the request avoids comes after all that it does not.
+_PROBE, _TRUSTED, _DOUBTED, _TRIPPED, _AVOIDED = range(5)
+_NOBODY = 2 * _AVOIDED
+#: Costs this close count as equal, so that a trace of old evidence starves nobody.
+_JITTER = 0.15
+#: Pairs drawn from a large pool before all of it is searched for a trusted peer with a free slot.
+_DRAWS = 4
+
+
+class Chooser:
+    def __init__(self, norm: Norm, doubts: Doubts, rng: Random) -> None:
+        self._norm = norm
+        self._doubts = doubts
+        self._random = rng.random
+        self.peers: Sequence[Peer] = ()
+        self.slots = self.compare_all = 0
+
+    def choose(
+        self, tenant: str | None, avoid: Collection[Peer], held: Mapping[Peer, str], now: float
+    ) -> Peer | None:
+        peers, size = self.peers, len(self.peers)
+        if size > self.compare_all:
+            for _ in range(_DRAWS):
+                first = int(self._random() * size)
+                second = first - 1 - int(self._random() * (size - 1))
+                peer, standing = self._best((peers[first], peers[second]), tenant, avoid, held, now)
+                if standing <= _TRUSTED:
+                    return peer
+        return self._best(peers, tenant, avoid, held, now)[0]
+
+    def _best(
+        self,
+        peers: Iterable[Peer],
+        tenant: str | None,
+        avoid: Collection[Peer],
+        held: Mapping[Peer, str],
+        now: float,
+    ) -> tuple[Peer | None, int]:
+        norm, doubts, slots = self._norm, self._doubts, self.slots
+        best, best_standing, least = None, _NOBODY, 0.0
+        for peer in peers:
+            in_flight = len(peer.running)
+            if in_flight >= slots or (peer.rests.unsettled and peer.rests.until(tenant) > now):
+                continue
+            standing, silence = _TRUSTED, 0.0
+            if in_flight and now - peer.answered_up_to > norm.p90:
+                silence = self._silence(peer, now)
+            if peer.breaker.state is not CLOSED:
+                if not peer.breaker.admits(now):
+                    continue
+                # A retry or a hedge is a second chance, and is not spent on an experiment.
+                standing = _TRIPPED if avoid else _PROBE
+            elif (doubt := doubts.of.get(peer)) is not None:
+                due = not avoid and doubts.probe_is_due(peer, doubt, now)
+                standing = _PROBE if due else _TRIPPED if peer in held else _DOUBTED
+            if peer in avoid:
+                standing += _AVOIDED
+            if standing > best_standing:
+                continue
+            load, slow, failing, throttled, poor = peer.health.factors(
+                norm, in_flight, silence, now
+            )
+            cost = load * slow * failing * throttled * poor * (1 + _JITTER * self._random())
+            if standing < best_standing or cost < least:
+                best, best_standing, least = peer, standing, cost
+        return best, best_standing
+
+    def _silence(self, peer: Peer, now: float) -> float:
+        """A call that a later one has overtaken is a long call, and no sign of a slow peer."""
+        awaited = peer.awaited(peer.answered_up_to)
+        if peer not in self._doubts.of and peer.breaker.state is CLOSED:
+            self._doubts.check_overdue(peer, awaited, now)
+        return now - awaited[-1] if awaited else 0.0
+
+    def factors(self, peer: Peer, now: float) -> Factors:
+        """Changes nothing, so that looking at a wall does not steer it."""
+        awaited = peer.awaited(peer.answered_up_to)
+        silence = now - awaited[-1] if awaited else 0.0
+        return Factors(*peer.health.factors(self._norm, len(peer.running), silence, now))
