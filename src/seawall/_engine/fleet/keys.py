@@ -38,6 +38,7 @@ class SharedKey:
         self._expect = ABSENT
         self._pause = 0.0
         self._claimed = self._sent = False
+        self._version: str | None = None
         #: After `look`: another call's claim or ending.
         self.found: dict[str, Any] | None = None
 
@@ -111,7 +112,8 @@ class SharedKey:
         call = self._call
         self._sent = self._sent or not self._link.storage.down
         try:
-            self._claimed = await self._link.ask(call, self._write_claim)
+            self._version = await self._link.ask(call, partial(self._write_claim, self._head()))
+            self._claimed = self._version is not None
         except StoreError:
             rule = call.partition.settings.on_store_down
             if rule == "refuse" or (rule is None and not call.idempotent):
@@ -122,12 +124,11 @@ class SharedKey:
     def _head(self) -> dict[str, Any]:
         return {"by": self._link.census.me, "call": self._token, "arguments": self._arguments}
 
-    def _write_claim(self, store: Store) -> bool:
+    def _write_claim(self, head: dict[str, Any], store: Store) -> str | None:
         call = self._call
         self._link.census.appear(store)
         ttl = _ATTEMPTS * call.timeout + _PAUSES + call.partition.settings.keys.keep
-        place = (self._namespace, self._key)
-        return bool(store.put(*place, self._head(), ttl=ttl, expect=self._expect, evict=True))
+        return store.put(self._namespace, self._key, head, ttl=ttl, expect=self._expect, evict=True)
 
     def end(self, failure: Failure | None, *, kept: bool) -> None:
         """Replace the claim with the ending, or withdraw it so that the call can be made again."""
@@ -137,10 +138,10 @@ class SharedKey:
             ending = None
         if self._sent or (self._claimed and ending is not None):
             keep = call.partition.settings.keys.keep + _LINGER
-            place = (self._namespace, self._key)
-            write = partial(_write_ending, place, self._head(), ending, keep)
+            place, value = (self._namespace, self._key), {**self._head(), "ending": ending}
+            write = partial(_write_ending, place, value, keep, self._version)
             self._link.outbox.send(self._token, write)
-        self._token, self._claimed, self._sent = new_token(), False, False
+        self._token, self._version, self._claimed, self._sent = new_token(), None, False, False
 
 
 def _ending(failure: Failure | None, value: object, tag: Fallback | None) -> dict[str, Any]:
@@ -160,24 +161,26 @@ def _ending(failure: Failure | None, value: object, tag: Fallback | None) -> dic
 
 
 def _write_ending(
-    place: tuple[str, str],
-    head: dict[str, Any],
-    ending: dict[str, Any] | None,
-    ttl: float,
-    store: Store,
+    place: tuple[str, str], value: dict[str, Any], ttl: float, claim: str | None, store: Store
 ) -> None:
+    """`claim` is the version of the call's claim, if the call got to know it."""
+    if claim is not None and _replace(store, place, value, ttl, claim):
+        return
     entry = store.get(*place)
-    if entry is not None and entry.value["call"] != head["call"]:
-        return
-    expect = entry.version if entry else ABSENT
-    if ending is None:
-        store.delete(*place, expect=expect)
-        return
+    if entry is None or entry.value["call"] == value["call"]:
+        _replace(store, place, value, ttl, entry.version if entry else ABSENT)
+
+
+def _replace(
+    store: Store, place: tuple[str, str], value: dict[str, Any], ttl: float, expect: str
+) -> bool:
+    if value["ending"] is None:
+        return store.delete(*place, expect=expect)
     try:
-        store.put(*place, {**head, "ending": ending}, ttl=ttl, expect=expect, evict=True)
-    except ValueError:  # Too large once encoded.
-        brief = {name: part for name, part in ending.items() if name != "value"}
-        store.put(*place, {**head, "ending": brief}, ttl=ttl, expect=expect, evict=True)
+        return bool(store.put(*place, value, ttl=ttl, expect=expect, evict=True))
+    except ValueError:  # The result is too large once encoded.
+        del value["ending"]["value"]
+        return bool(store.put(*place, value, ttl=ttl, expect=expect, evict=True))
 
 
 def _status(word: str) -> Status:
