@@ -1,0 +1,1 @@
+"""What the MCP client, the gateway and `seawall mcp` share."""

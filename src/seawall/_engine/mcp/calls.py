@@ -1,0 +1,102 @@
+"""How an MCP request meets the call path: its wall, its peer, what it carries and its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from fnmatch import fnmatchcase
+
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import Call
+from seawall._engine.context import now
+from seawall._engine.partition import Partition
+from seawall._engine.spending import RemoteBudget
+from seawall._policy.faults import Failure, Fault
+from seawall._wire.a2a import IDEMPOTENCY_KEY
+from seawall._wire.budget import BUDGET_KEY, write_budget
+from seawall._wire.mcp import OWN_KEY, Json, is_safe_to_repeat
+
+#: How long a server's list of tools is believed, and how much of it is read.
+TOOLS_KEPT = 60.0
+MAX_TOOL_PAGES = 100
+
+
+class ToolWalls:
+    """Finds the wall for each tool of one server."""
+
+    def __init__(self, server: Partition) -> None:
+        self.server = server
+        self._config: object = None
+        self._walls: list[Partition] = []
+
+    @property
+    def all(self) -> list[Partition]:
+        """The dependencies that name this server as theirs."""
+        core, name = self.server.core, self.server.dependency
+        if core.config is not self._config:
+            self._config, listed = core.config, core.config.dependency.items()
+            self._walls = [core.partition(own) for own, keys in listed if keys.server == name]
+        return self._walls
+
+    def of(self, tool: str) -> Partition:
+        """The wall that lists `tool`, else the first whose pattern matches, else the server's."""
+        walls = self.all
+        for wall in walls:
+            if tool in wall.settings.tools:
+                return wall
+        for wall in walls:
+            if any(fnmatchcase(tool, pattern) for pattern in wall.settings.tools):
+                return wall
+        return self.server
+
+
+def server_of(wall: Partition) -> str:
+    """The name of the dependency whose server a wall, or a cell of it, stands before."""
+    return wall.settings.server or wall.dependency
+
+
+def peers_in_turn(server: Partition, tenant: str | None) -> Iterator[tuple[Partition, str | None]]:
+    """Where to try a request that takes no slot, such as a handshake or a listing.
+
+    Healthy peers come first, the least busy ahead, then those of the fallbacks, then the rest: a
+    client must be able to connect, and be told in words, even when every breaker is open.
+    """
+    last: list[tuple[Partition, str | None]] = []
+    whole: Partition | None = server
+    while whole is not None:
+        part = whole.cell_for(tenant) if whole.cells else whole
+        with part.admission.lock:
+            router, at = part.admission.router, now()
+            peers = sorted(router.peers, key=lambda peer: (len(peer.running), part.rng.random()))
+            healthy = [peer for peer in peers if router.available(peer, tenant, at)]
+        yield from ((part, peer.url) for peer in healthy)
+        last += [(part, peer.url) for peer in peers if peer not in healthy]
+        target = None if part.observing else part.settings.fallback
+        whole = part.core.partition(target) if isinstance(target, str) else None
+    yield from last
+
+
+def budget_meta(budget: RemoteBudget) -> Json:
+    return {BUDGET_KEY: write_budget(budget.seconds, budget.depth, budget.fanout, budget.retries)}
+
+
+def key_meta(call: Call) -> Json:
+    own = {} if call.options.key is not None else {OWN_KEY: True}
+    return {IDEMPOTENCY_KEY: call.key, **own}
+
+
+def heed_annotations(call: Call, tool: Json | None) -> None:
+    """Let a trusted server mark its tool as safe to repeat, unless the user has spoken for it."""
+    settings = call.partition.settings
+    if not settings.trusted or tool is None or call.options.idempotent is not None:
+        return
+    spoken = any(
+        own.idempotent is not None and fnmatchcase(call.skill, pattern)
+        for pattern, own in settings.skill.items()
+    )
+    if not spoken and is_safe_to_repeat(tool):
+        call.idempotent = True
+
+
+def as_seen_here(attempt: Attempt, failure: Failure) -> Failure:
+    """When the budget we sent ran out at the peer, only we know whether that makes it slow."""
+    return attempt.timed_out() if failure.fault is Fault.CUT else failure

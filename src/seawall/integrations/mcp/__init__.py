@@ -1,0 +1,8 @@
+"""MCP behind walls, on the official SDK."""
+
+from seawall._extras import needs_extra
+
+with needs_extra("mcp"):
+    from seawall.integrations.mcp._client import McpClient
+
+__all__ = ["McpClient"]

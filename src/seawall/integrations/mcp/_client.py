@@ -1,0 +1,351 @@
+"""`McpClient`: an MCP server's tools, resources and prompts behind its dependency's walls."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any, Self, TypeVar, Unpack, cast
+
+from mcp import Client
+from mcp.client.session import ClientRequestContext
+from mcp.types import (
+    CallToolResult,
+    ErrorData,
+    GetPromptResult,
+    InputRequiredResult,
+    ListToolsResult,
+    ReadResourceResult,
+    Result,
+)
+from pydantic_core import to_jsonable_python
+
+from seawall._content.contract import meter_for
+from seawall._content.mcp import check_tool_result
+from seawall._engine import path, spending
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import Call, Options
+from seawall._engine.context import SCOPE, current_attempt
+from seawall._engine.handle import MAX_LABEL_LENGTH, CallOptions, with_options
+from seawall._engine.mcp import calls
+from seawall._engine.partition import Partition
+from seawall._engine.wall import Seawall
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Fallback, Outcome, Status
+from seawall._wire import mcp as wire
+from seawall._wire.mcp import Json
+from seawall._wire.refusal import read_fallback
+from seawall.integrations.mcp._connection import Connection, SessionLost
+from seawall.integrations.mcp._peers import Peers
+from seawall.integrations.mcp._sending import Sending
+
+R = TypeVar("R", bound=Result)
+T = TypeVar("T")
+
+#: Sends one request on the SDK's session, given the keywords that all three requests take.
+_Send = Callable[..., Awaitable[Result]]
+
+_OURS = frozenset(
+    {"server", "auth", "cache", "keep_open_on_network_error", "read_timeout_seconds"}
+    | {"validate_tool_results"}
+)
+#: So that a call which never got to be sent can say so, before its deadline says "unknown".
+_JUST_BEFORE = 0.005
+#: Between rounds in which the server asks for nothing but to be asked again.
+_POLL_PAUSE = 0.1
+
+
+class McpClient:
+    """An MCP server behind its dependency's walls, over stdio or streamable HTTP.
+
+    It connects when first used, and again after a server has died. Use it on one event loop, and
+    close it with `async with`, `aclose` or the wall's own `aclose`.
+
+    Args:
+        dependency: The name of a dependency that has `peers` or a `command`.
+        client_options: Keywords for the SDK's `Client`, such as `elicitation_callback` or `mode`.
+    """
+
+    def __init__(self, wall: Seawall, dependency: str, **client_options: Any) -> None:
+        server = wall._core.partition(dependency)
+        settings = server.settings
+        if not (settings.peers or settings.command or server.cells) or settings.protocol == "a2a":
+            raise ValueError(
+                f"give dependency {dependency!r} the `peers` or `command` of an MCP server"
+            )
+        if settings.server is not None:
+            raise ValueError(f"{dependency!r} is a wall for tools: use {settings.server!r}")
+        if ours := _OURS & client_options.keys():
+            raise TypeError(f"Seawall sets {min(ours)!r} itself, from the dependency's settings")
+        # Made only so that the SDK checks the keywords now, and not on the first call.
+        self._rounds = Client("http://localhost", **client_options).input_required_max_rounds
+        self._wall, self._server, self._options = wall, server, client_options
+        self._walls = calls.ToolWalls(server)
+        self._peers = Peers(server, client_options)
+
+    def __repr__(self) -> str:
+        return f"<seawall MCP client for {self._server.name!r}>"
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    async def aclose(self) -> None:
+        """End the sessions, and the processes of stdio servers."""
+        await self._peers.close()
+
+    @asynccontextmanager
+    async def session(self) -> AsyncIterator[McpClient]:
+        """A client with a session of its own on one peer, for a server that keeps state.
+
+        Its calls stay with that peer even when it is ejected. If the session ends, they fail.
+        """
+        async with McpClient(self._wall, self._server.dependency, **self._options) as own:
+            await own._unwalled("initialize", own._peers.pin)
+            yield own
+
+    async def list_tools(self) -> ListToolsResult:
+        """Every tool, from a list at most a minute old. Takes no slot. Raises `SeawallError`."""
+        found = await self._unwalled("tools/list", lambda _, __, link: link.tools())
+        tools = []
+        for name, tool in found.items():
+            contract = self._walls.of(name).rules_for(name).contract
+            reshaped = contract is not None and contract.structured
+            tools.append(tool | {"outputSchema": None} if reshaped else tool)
+        return ListToolsResult.model_validate({"tools": tools})
+
+    async def call_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        progress_callback: Any = None,
+        meta: Mapping[str, Any] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> CallToolResult:
+        """A result to give to the model, whatever happens.
+
+        A refusal, a timeout or a dead server comes back as an `isError` result that says what to
+        do next. Options are as for `Dependency.options`.
+        """
+        call = await self._call_tool(name, arguments, progress_callback, meta, options)
+        outcome, failure = call.outcome(), call.failure
+        if failure is None:
+            result = _as_result(call.value)
+            if call.fallback is not None and not _is_tagged(result):
+                result = wire.with_fallback(result, call.fallback, tool=True)
+        elif isinstance(failure.value, dict) and failure.value.get("isError") is True:
+            result = failure.value
+        else:
+            result = wire.refusal_result(outcome, failure)
+        return CallToolResult.model_validate(result)
+
+    async def attempt_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        *,
+        progress_callback: Any = None,
+        meta: Mapping[str, Any] | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Outcome[CallToolResult]:
+        """Like `call_tool`, for code that branches on how the call ended.
+
+        The tool's own `isError` result is a `failed` outcome that has the result as its value.
+        """
+        call = await self._call_tool(name, arguments, progress_callback, meta, options)
+        outcome = call.outcome()
+        if outcome.value is None or outcome.status is Status.INTERRUPTED:
+            return dataclasses.replace(outcome, value=None)
+        value = CallToolResult.model_validate(_as_result(outcome.value))
+        return dataclasses.replace(outcome, value=value)
+
+    async def read_resource(self, uri: str) -> ReadResourceResult:
+        """Raises `SeawallError`, or the SDK's `MCPError` for an error from the server."""
+
+        def send(client: Client, **common: Any) -> Awaitable[Result]:
+            return cast(Awaitable[Result], client.session.read_resource(uri, **common))
+
+        return await self._read("resources/read", {"uri": uri}, send, ReadResourceResult)
+
+    async def get_prompt(
+        self, name: str, arguments: dict[str, str] | None = None
+    ) -> GetPromptResult:
+        """Raises `SeawallError`, or the SDK's `MCPError` for an error from the server."""
+
+        def send(client: Client, **common: Any) -> Awaitable[Result]:
+            return cast(Awaitable[Result], client.session.get_prompt(name, arguments, **common))
+
+        about = {"name": name, "arguments": arguments}
+        return await self._read("prompts/get", about, send, GetPromptResult)
+
+    async def _unwalled(
+        self, method: str, use: Callable[[Partition, str | None, Connection], Awaitable[T]]
+    ) -> T:
+        try:
+            return await self._peers.with_any(SCOPE.get().tenant, use)
+        except Failure as failure:
+            call = Call(self._server, Options(skill=method), use, (), {})
+            call.failure = failure
+            raise call.error() from None
+
+    async def _read(self, method: str, about: Json, send: _Send, kind: type[R]) -> R:
+        options = Options(skill=method, input=about, idempotent=True, front=True)
+        call = await self._run(self._server, options, _Request(self._peers, send, None, {}))
+        result = _as_result(call.result(), tool=False)
+        if call.fallback is not None:
+            result = wire.with_fallback(result, call.fallback, tool=False)
+        return kind.model_validate(result)
+
+    async def _call_tool(
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None,
+        progress: Any,
+        meta: Mapping[str, Any] | None,
+        given: CallOptions,
+    ) -> Call:
+        if not isinstance(name, str) or not isinstance(arguments, Mapping | None):
+            raise TypeError("a tool is called with its name and a dict of arguments")
+        plain = to_jsonable_python(dict(arguments or {}))
+
+        def send(client: Client, **common: Any) -> Awaitable[Result]:
+            sent = client.session.call_tool(name, plain, progress_callback=progress, **common)
+            return cast(Awaitable[Result], sent)
+
+        # A model may make up any name, and it becomes a label in logs.
+        label = name if name.isprintable() and 0 < len(name) <= MAX_LABEL_LENGTH else wire.CALL_TOOL
+        base = Options(
+            skill=label, input=plain, front=True, from_model=True, streaming=progress is not None
+        )
+        options = with_options(base, given)
+        request = _Request(self._peers, send, name, to_jsonable_python(dict(meta or {})))
+        if (own := options.fallback) is not None:
+            raise TypeError(f"an MCP call falls back to a dependency, not to {own!r}")
+        return await self._run(self._walls.of(name), options, request)
+
+    async def _run(self, wall: Partition, options: Options, request: _Request) -> Call:
+        """Make the call, and again for each round of input. No slot is held in between."""
+        tag: Fallback | None = None
+        if (pinned := self._peers.pinned) is not None:
+            wall, options, tag = self._stay_with(*pinned, wall, options, Status.FAILED)
+        for _ in range(self._rounds + 1):
+            call = Call(wall, options, request.send, (), {})
+            await path.run(call)
+            asked = request.asked if call.failure is not None else None
+            if asked is None or not await request.answer(asked):
+                break
+            if request.place is not None and tag is None:
+                failure = cast(Failure, call.failure)
+                wall, options, tag = self._stay_with(*request.place, wall, options, failure.status)
+        call.fallback = call.fallback or (tag if call.failure is None else None)
+        return call
+
+    def _stay_with(
+        self, part: Partition, url: str | None, wall: Partition, options: Options, why: Status
+    ) -> tuple[Partition, Options, Fallback | None]:
+        options = dataclasses.replace(options, peer=url)
+        if calls.server_of(part) == self._server.dependency:
+            return wall, options, None
+        why = Status.FAILED if why is Status.INTERRUPTED else why
+        tag = Fallback(wall.dependency, part.dependency, why)
+        return part.core.partition(part.dependency), options, tag
+
+
+class _Request:
+    """One request through its attempts and its rounds of input."""
+
+    def __init__(self, peers: Peers, send: _Send, tool: str | None, meta: Json) -> None:
+        self._peers, self._send, self._tool, self._meta = peers, send, tool, meta
+        self._input: Json = {}
+        #: What the server last asked for, on which client, and where that server is.
+        self.asked: tuple[InputRequiredResult, Client] | None = None
+        self.place: tuple[Partition, str | None] | None = None
+
+    async def send(self) -> Json:
+        attempt = current_attempt()
+        self.asked = None
+        try:
+            return await self._send_once(attempt)
+        except SessionLost:
+            return await self._send_once(attempt)
+
+    async def _send_once(self, attempt: Attempt) -> Json:
+        call, part = attempt.call, attempt.call.partition
+        link = self._peers.connection(part, attempt.peer.url)
+        tool = await self._prepare(attempt, link)
+        calls.heed_annotations(call, tool)
+        contract = None if self._tool is None or part.observing else call.contract
+        budget = spending.remote_budget(attempt)
+        meta = self._meta | calls.key_meta(call)
+        if not part.observing:
+            meta |= calls.budget_meta(budget)
+        common = {"meta": meta, "allow_input_required": True, **self._input}
+        sending = Sending(meter_for(contract), part.settings.cancel_grace, call.key)
+        try:
+            answer = await link.request(lambda sdk: self._send(sdk, **common), sending, attempt)
+        except Failure as failure:
+            if failure.fault is Fault.NOT_SENT:
+                spending.refund_remote(attempt, budget)
+            raise calls.as_seen_here(attempt, failure) from None
+        result = answer.model_dump(by_alias=True, mode="json", exclude_unset=True)
+        if isinstance(answer, InputRequiredResult):
+            self.asked, self.place = (answer, await link.client()), (part, attempt.peer.url)
+            raise Failure(Fault.INTERRUPTED, "the server asked for input")
+        if (failed := wire.failure_of_result(result)) is not None:
+            failed.value = result
+            raise calls.as_seen_here(attempt, failed)
+        call.fallback = read_fallback(result.get("_meta"), part.dependency)
+        if self._tool is None:
+            return result
+        return check_tool_result(result, contract, tool and tool.get("outputSchema"))
+
+    async def _prepare(self, attempt: Attempt, link: Connection) -> Json | None:
+        """Connect, and look the tool up."""
+        left = math.inf if attempt.call.partition.observing else attempt.remaining - _JUST_BEFORE
+        try:
+            async with asyncio.timeout(None if left == math.inf else left):
+                await link.client()
+                return (
+                    None if self._tool is None else (await link.tools(self._tool)).get(self._tool)
+                )
+        except TimeoutError:
+            fault = Fault.NOT_SENT if attempt.cut_at < attempt.call.deadline else Fault.CUT
+            late = refusal(fault, "the server was not ready in time")
+            late.status = Status.TIMEOUT
+            raise late from None
+
+    async def answer(self, asked: tuple[InputRequiredResult, Client]) -> bool:
+        """Get what the server asked for from the user's callbacks. False if they can't give it."""
+        (question, client), responses = asked, {}
+        self.asked = None
+        for key, request in (question.input_requests or {}).items():
+            meta = request.params.meta if request.params else None
+            context = ClientRequestContext(session=client.session, request_id=key, meta=meta)
+            responses[key] = await client.session.dispatch_input_request(context, request)
+            if isinstance(responses[key], ErrorData):
+                return False
+        if not responses:
+            await asyncio.sleep(_POLL_PAUSE)
+        self._input = {
+            "input_responses": responses or None,
+            "request_state": question.request_state,
+        }
+        return True
+
+
+def _as_result(value: Any, *, tool: bool = True) -> Json:
+    """A fallback function in the config may answer with an SDK result, or with plain text."""
+    if isinstance(value, Result):
+        return value.model_dump(by_alias=True, mode="json", exclude_unset=True)
+    if isinstance(value, str) and tool:
+        return {"content": [{"type": "text", "text": value}]}
+    return cast(Json, value)
+
+
+def _is_tagged(result: Json) -> bool:
+    return read_fallback(result.get("_meta"), "") is not None

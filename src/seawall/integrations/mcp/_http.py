@@ -1,0 +1,184 @@
+"""Streamable HTTP: the SDK's transport, over an HTTP client that meters and classifies."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any, cast
+
+import anyio
+import httpx2
+from mcp.client.streamable_http import streamable_http_client
+
+from seawall._config.dependency import DependencySettings
+from seawall._content.limits import ACCEPT_ENCODING, DEFAULT_MAX_BYTES, Decompressor
+from seawall._content.violation import Violation
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Executed
+from seawall._wire import sse
+from seawall._wire.exceptions import failure_of
+from seawall._wire.mcp import SESSION_HEADER
+from seawall.integrations.mcp._sending import SENDING, Sending
+
+_CONNECT_SECONDS = 5.0
+#: The SDK sends notifications one at a time and ahead of later requests, so none may hang.
+_NOTICE_SECONDS = 5.0
+_JSON, _EVENTS = "application/json", "text/event-stream"
+
+
+@asynccontextmanager
+async def http_transport(url: str, settings: DependencySettings) -> AsyncIterator[Any]:
+    # The slots bound the connections. A limit here would be a second queue, with no wall on it.
+    limits = httpx2.Limits(
+        max_connections=None, max_keepalive_connections=settings.slots, keepalive_expiry=3.0
+    )
+    pool = httpx2.AsyncHTTPTransport(verify=settings.ssl_context() or True, limits=limits)
+    async with (
+        httpx2.AsyncClient(
+            transport=_Watched(pool),
+            headers={"accept-encoding": ACCEPT_ENCODING} | settings.headers_for(url),
+            timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
+        ) as client,
+        streamable_http_client(
+            url, http_client=client, max_sse_event_size=None, keep_open_on_network_error=True
+        ) as streams,
+    ):
+        yield streams
+
+
+class _Watched(httpx2.AsyncBaseTransport):
+    def __init__(self, pool: httpx2.AsyncBaseTransport) -> None:
+        self._pool = pool
+
+    async def aclose(self) -> None:
+        await self._pool.aclose()
+
+    async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
+        sending = SENDING.get()
+        if request.method == "GET":
+            resumes = "last-event-id" in request.headers
+            if sending is not None and resumes:
+                return await self._send(request, sending)
+            return _decoded(await self._pool.handle_async_request(request), None)
+        message = json.loads(await request.aread() or b"{}")
+        if sending is None or not ("method" in message and "id" in message):
+            return await self._notify(request)
+        if sending.key is not None and sending.key.isascii():
+            request.headers["idempotency-key"] = sending.key.strip()
+        return await self._send(request, sending)
+
+    async def _notify(self, request: httpx2.Request) -> httpx2.Response:
+        """Nobody waits for the result. If the server is gone, the next request will say so."""
+        with anyio.move_on_after(_NOTICE_SECONDS):
+            try:
+                response = await self._pool.handle_async_request(request)
+            except (httpx2.TransportError, OSError):
+                pass
+            else:
+                if response.is_redirect or response.headers.get("content-length") == "0":
+                    return _decoded(response, None)
+                await response.aclose()
+        return httpx2.Response(204 if request.method == "DELETE" else 202)
+
+    async def _send(self, request: httpx2.Request, sending: Sending) -> httpx2.Response:
+        response = None
+        sending.stopped.clear()
+        try:
+            with anyio.CancelScope() as scope:
+                sending.hang_up = scope.cancel
+                if not sending.dropped:
+                    response = await self._pool.handle_async_request(request)
+        except (httpx2.TransportError, OSError) as error:
+            if request.method == "POST" and failure_of(error).fault is Fault.NOT_SENT:
+                sending.fail(refusal(Fault.NOT_SENT, _why_not_sent(error)))
+            raise httpx2.ReadError(type(error).__name__) from error
+        finally:
+            if response is None:
+                sending.stopped.set()
+        if response is None:
+            raise httpx2.ReadError("the request was dropped")
+        if request.method == "POST":
+            sending.status = status = response.status_code
+            sending.retry_after = response.headers.get("retry-after")
+            sending.session_lost = status == 404 and SESSION_HEADER in request.headers
+            if status < 300 and _media_type(response) not in (_JSON, _EVENTS):
+                reason = "the reply is neither JSON nor an event stream"
+                sending.fail(Violation(reason, executed=Executed.UNKNOWN))
+        return _decoded(response, sending)
+
+
+def _why_not_sent(error: BaseException) -> str:
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):
+        return "the peer's certificate is not trusted"
+    return f"could not connect ({type(error).__name__})"
+
+
+def _media_type(response: httpx2.Response) -> str:
+    return str(response.headers.get("content-type", "")).partition(";")[0].strip().lower()
+
+
+def _decoded(response: httpx2.Response, sending: Sending | None) -> httpx2.Response:
+    plain = ("content-encoding", "content-length")
+    headers = [pair for pair in response.headers.multi_items() if pair[0].lower() not in plain]
+    return httpx2.Response(response.status_code, headers=headers, stream=_Body(response, sending))
+
+
+class _Body(httpx2.AsyncByteStream):
+    """A reply's body, decompressed and capped before the SDK parses any of it.
+
+    The stream of a server's own messages belongs to no request, and is capped for each event.
+    """
+
+    def __init__(self, response: httpx2.Response, sending: Sending | None) -> None:
+        self._response = response
+        self._source = cast(httpx2.AsyncByteStream, response.stream)
+        self._sending = sending
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        sending, response = self._sending, self._response
+        meter = sending.meter if sending else None
+        cap = meter.max_bytes if meter else DEFAULT_MAX_BYTES
+        events = sse.Reader(cap) if _media_type(response) == _EVENTS else None
+        try:
+            endless = meter is None and events is not None
+            decoder = Decompressor(
+                response.headers.get("content-encoding"), 2**62 if endless else cap
+            )
+            chunks = aiter(self._source)
+            while (chunk := await self._next(chunks)) is not None:
+                for piece in decoder.feed(chunk):
+                    if events is None:
+                        if meter is not None:
+                            meter.feed(piece)
+                        yield piece
+                        continue
+                    if meter is not None:
+                        meter.count(len(piece))
+                    for event in events.feed(piece):
+                        if meter is not None:
+                            meter.document(event.data or b"")
+                        yield event.raw
+            decoder.finish()
+        except (Failure, sse.EventTooLarge) as error:
+            if sending is not None:
+                cut = Violation(str(error), executed=Executed.UNKNOWN)
+                sending.fail(error if isinstance(error, Failure) else cut)
+            raise httpx2.ReadError("the reply broke a limit") from None
+
+    async def _next(self, chunks: AsyncIterator[bytes]) -> bytes | None:
+        if self._sending is None:
+            return await anext(chunks, None)
+        with anyio.CancelScope() as scope:
+            self._sending.hang_up = scope.cancel
+            if not self._sending.dropped:
+                return await anext(chunks, None)
+        raise httpx2.ReadError("the request was dropped")
+
+    async def aclose(self) -> None:
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._source.aclose()
+        finally:
+            if self._sending is not None:
+                self._sending.stopped.set()

@@ -1,0 +1,71 @@
+"""What the transports know about the request they carry, which the SDK has no place for."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from contextvars import ContextVar
+
+from mcp import ConnectionClosedError, MCPError
+from mcp.types import PARSE_ERROR
+from pydantic import ValidationError
+
+from seawall._content.limits import Meter
+from seawall._content.violation import Violation
+from seawall._policy.faults import Failure, Fault
+from seawall._policy.outcome import Executed
+from seawall._wire.mcp import failure_of_error
+
+
+class Sending:
+    """One request, from the transport's side.
+
+    Attributes:
+        grace: How long to wait for the server to stop after a cancellation.
+        broken: Gets the failure when the transport knows that no answer will come.
+        stopped: Clear while the server may be working on the request.
+        hang_up: Drops the request's HTTP connection.
+    """
+
+    def __init__(self, meter: Meter, grace: float = 0.0, key: str | None = None) -> None:
+        self.meter = meter
+        self.grace = grace
+        self.key = key
+        self.status = 200
+        self.retry_after: str | None = None
+        self.session_lost = False
+        self.broken: asyncio.Future[Failure] = asyncio.get_running_loop().create_future()
+        self.stopped = asyncio.Event()
+        self.stopped.set()
+        self.hang_up: Callable[[], object] = lambda: None
+        self.dropped = False
+
+    def fail(self, failure: Failure) -> None:
+        if not self.broken.done():
+            self.broken.set_result(failure)
+
+    def drop(self) -> None:
+        self.dropped = True
+        self.hang_up()
+
+    def failure_of(self, error: BaseException) -> Failure:
+        """Classify what the SDK raised."""
+        if self.broken.done():
+            return self.broken.result()
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        if isinstance(error, Failure):
+            return error
+        if isinstance(error, ConnectionClosedError):
+            return Failure(Fault.TRANSIENT, "the connection ended before the answer")
+        if isinstance(error, MCPError) and (error.code != PARSE_ERROR or self.status >= 400):
+            failure = failure_of_error(error.error.model_dump(), self.status, self.retry_after)
+            failure.error = error if self.status < 400 else None
+            return failure
+        if isinstance(error, MCPError | ValidationError):
+            return Violation("the answer is not a valid MCP message", executed=Executed.UNKNOWN)
+        return Failure(Fault.CRASHED, type(error).__name__, error=error)
+
+
+#: The SDK runs a request's transport work in the context of the task that sent it.
+SENDING: ContextVar[Sending | None] = ContextVar("seawall.mcp.sending", default=None)
