@@ -88,7 +88,7 @@ class Gateway(Section):
     """Settings of `seawall gateway`."""
 
     listen: Annotated[Address, BeforeValidator(parse_address)] = Address("127.0.0.1", 8080)
-    admin: Annotated[Address | None, BeforeValidator(_address_or_off)] = Address("127.0.0.1", 9090)
+    admin: Annotated[Address | None, BeforeValidator(_address_or_off)] = Address("127.0.0.1", 8081)
     workers: Annotated[PositiveCount, Field(le=64)] = 1
     tls: ListenerTls | None = None
     #: The URL by which callers know the gateway. By default, the one each request came to.

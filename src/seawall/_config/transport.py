@@ -7,10 +7,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
+from seawall._config.plan import BudgetLimits
 from seawall._config.values import ConfigPath, OneOrMany, Section, Url
 
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
-_VARIABLE = re.compile(r"\$\{(\w+)\}")
 _FRAMING = frozenset({"connection", "content-length", "transfer-encoding", "upgrade", "te"})
 
 
@@ -23,22 +23,14 @@ def _header_name(name: str) -> str:
     return name
 
 
-def _from_environment(match: re.Match[str]) -> str:
-    value = os.environ.get(match[1])
-    if not value:
-        raise ValueError(f"the environment variable {match[1]} is not set")
-    return value
-
-
 def _header_value(secret: SecretStr) -> SecretStr:
-    value = _VARIABLE.sub(_from_environment, secret.get_secret_value()).strip()
+    value = secret.get_secret_value().strip()
     if not (value.isascii() and value.isprintable()):
         raise ValueError("a header value must be one line of ASCII text")
     return SecretStr(value)
 
 
 HeaderName = Annotated[str, AfterValidator(_header_name)]
-#: Header values are secrets. `${NAME}` in one is read from the environment when the config loads.
 Headers = dict[HeaderName, Annotated[SecretStr, AfterValidator(_header_value)]]
 
 
@@ -90,6 +82,8 @@ class Transport(Section):
     #: The caller's credential headers that the gateway passes on. It drops the others.
     forward_credentials: Annotated[tuple[HeaderName, ...], OneOrMany] = ()
     tls: PeerTls | None = None
+    #: The most that a request through the gateway may spend, whatever its own budget says.
+    budget: BudgetLimits = Field(default_factory=BudgetLimits)
 
     def headers_for(self, peer_url: str) -> dict[str, str]:
         """The headers for one peer, with lower-case names and their secrets revealed."""

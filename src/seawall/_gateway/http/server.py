@@ -35,8 +35,8 @@ _LINGER = 2.0
 
 
 class Handler(Protocol):
-    def handle(self, exchange: Exchange) -> Awaitable[None]:
-        """Answer a request, or raise Refused."""
+    def handle(self, exchange: Exchange) -> Awaitable[None] | None:
+        """Answer a request, at once or in the awaitable. Either may raise Refused."""
 
     def refuse(self, exchange: Exchange, refused: Refused) -> None:
         """Put a refusal into the caller's protocol and send it."""
@@ -77,6 +77,8 @@ class Listener:
         self.draining = True
         if self._server is not None:
             self._server.close()
+
+    def close_idle(self) -> None:
         for connection in list(self.connections):
             if connection.idle:
                 connection.transport.close()
@@ -306,7 +308,8 @@ class Connection(asyncio.Protocol):
     async def _run(self, exchange: Exchange) -> None:
         listener, task, size = self.listener, self._task, len(exchange.body)
         try:
-            await listener.handler.handle(exchange)
+            if (answering := listener.handler.handle(exchange)) is not None:
+                await answering
         except Refused as refused:
             if not exchange.started:
                 listener.handler.refuse(exchange, refused)

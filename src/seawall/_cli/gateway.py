@@ -1,0 +1,81 @@
+"""`seawall gateway`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from seawall._cli.common import UsageProblem, config_option
+from seawall._config.reader import parse_config, read_toml
+from seawall._config.root import Config
+from seawall._extras import needs_extra
+
+
+def _routes(**by_protocol: tuple[str, ...]) -> dict[str, dict[str, Any]]:
+    routes: dict[str, dict[str, Any]] = {}
+    for protocol, given in by_protocol.items():
+        for text in given:
+            name, _, url = (part.strip() for part in text.partition("="))
+            if not name or not url or "://" in name:
+                raise UsageProblem(
+                    f"--{protocol} takes NAME=URL, such as hotels=http://127.0.0.1:9001"
+                )
+            route = routes.setdefault(name, {"protocol": protocol, "peers": []})
+            if route["protocol"] != protocol:
+                raise UsageProblem(f"{name!r} is given to both --a2a and --mcp")
+            route["peers"].append(url)
+    return routes
+
+
+def _laid_over(table: Any, own: dict[str, Any]) -> Any:
+    """A table that is not one is left for the config's own checks to report."""
+    return table | own if isinstance(table, dict) else table
+
+
+def _load(file: Path | None, routes: dict[str, dict[str, Any]], flags: dict[str, Any]) -> Config:
+    data = {} if file is None else read_toml(file)
+    data["gateway"] = _laid_over(data.get("gateway", {}), flags)
+    if isinstance(known := data.setdefault("dependency", {}), dict):
+        known |= {name: _laid_over(known.get(name, {}), own) for name, own in routes.items()}
+    if file is None:
+        return parse_config(data, source="the command line")
+    config = parse_config(data, source=str(file), folder=file.absolute().parent)
+    config._path = file.absolute()
+    return config
+
+
+@click.command("gateway")
+@config_option
+@click.option("--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:8080]")
+@click.option(
+    "--admin", metavar="HOST:PORT", help='The admin port, or "off".  [default: 127.0.0.1:8081]'
+)
+@click.option("--a2a", multiple=True, metavar="NAME=URL", help="An A2A agent. May be repeated.")
+@click.option("--mcp", multiple=True, metavar="NAME=URL", help="An MCP server. May be repeated.")
+@click.option("--workers", type=int, metavar="N", help="Processes that share the same limits.")
+@click.pass_context
+def command(
+    context: click.Context,
+    /,
+    config: Path,
+    a2a: tuple[str, ...],
+    mcp: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Put walls in front of A2A agents and MCP servers.
+
+    Serves /a2a/NAME and /mcp/NAME. With --a2a or --mcp, no file is read unless --config names
+    one; give a name twice for two replicas. SIGHUP reloads the file, and SIGTERM drains.
+    """
+    with needs_extra("gateway"):
+        from seawall._gateway.process import run
+
+    routes = _routes(a2a=a2a, mcp=mcp)
+    named = context.get_parameter_source("config") is not ParameterSource.DEFAULT
+    file = config.expanduser() if named or not routes else None
+    given = {key: value for key, value in flags.items() if value is not None}
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("seawall").setLevel(logging.INFO)
+    run(lambda: _load(file, routes, given), click.echo)

@@ -1,0 +1,72 @@
+"""Requests to one peer, in the binding and version of the caller on whose behalf they are made."""
+
+from __future__ import annotations
+
+import asyncio
+
+from seawall._content.contract import Contract, meter_for
+from seawall._gateway.a2a.answers import Answer
+from seawall._gateway.a2a.asks import Ask, Op
+from seawall._gateway.a2a.cards import CachedCard, Card
+from seawall._gateway.http.headers import for_caller
+from seawall._gateway.http.upstream import Reply
+from seawall._gateway.links import Link
+from seawall._gateway.replies import read_body, refuse_redirect
+from seawall._policy.faults import Failure, Fault
+from seawall._wire.jsonrpc import Json
+
+#: For a request that starts no work, such as GetTask, unless the dependency's timeout is less.
+ASIDE_SECONDS = 30.0
+
+
+class Agent:
+    def __init__(self, link: Link, cards: CachedCard | None) -> None:
+        self.link = link
+        self.cards = cards or CachedCard()
+        self.cards.expire()
+
+    async def card(self) -> Card:
+        return self.cards.known(self.link) or await self.cards.get(self.link)
+
+    async def send(self, ask: Ask, card: Card, op: Op | None, params: Json) -> Reply:
+        """Send a request of our own making, or with no `op` the caller's as it came."""
+        link, exchange = self.link, ask.exchange
+        headers = link.headers(exchange)
+        if op is None:
+            method, path, query, body = exchange.method, ask.rest, exchange.query, exchange.body
+        else:
+            method, path, query, body = ask.request(op, params)
+            if op is not ask.op:
+                streams = op is Op.STREAM or op is Op.SUBSCRIBE
+                headers["accept"] = "text/event-stream" if streams else "application/json"
+                headers.setdefault("content-type", "application/json")
+        path = card.rest + path if ask.rest else card.rpc[ask.legacy]
+        return await link.upstream.send(method, link.target(path, query), headers, body)
+
+    async def read(self, ask: Ask, reply: Reply, contract: Contract | None) -> Answer:
+        """A reply that is not a stream, once its head has come. An error need not be JSON."""
+        refuse_redirect(reply)
+        data = await read_body(reply, meter_for(contract))
+        try:
+            answer = Answer.read(ask, data, contract is None or not contract.structured)
+        except Failure:
+            if reply.status < 400 and (data or ask.op is not Op.PUSH):
+                raise
+            answer = Answer(ask, None, data)
+        if reply.status in (404, 405) and answer.error is None and self.cards.failure is not None:
+            raise Failure(Fault.GATEWAY, f"{self.cards.failure.reason}, so its path is not known")
+        answer.status, answer.headers = reply.status, for_caller(reply.headers)
+        return answer
+
+    async def call(
+        self, ask: Ask, op: Op | None, params: Json, contract: Contract | None = None
+    ) -> Answer:
+        """One request that starts no work, and its whole answer."""
+        seconds = min(ASIDE_SECONDS, self.link.settings.attempt_timeout)
+        try:
+            async with asyncio.timeout(seconds):
+                with await self.send(ask, await self.card(), op, params) as reply:
+                    await reply.head()
+                    return await self.read(ask, reply, contract)
+        except TimeoutError:
+            raise Failure(Fault.TIMEOUT, f"no answer within {seconds:g} s") from None

@@ -1,0 +1,261 @@
+"""Sends, through the walls: blocking, streaming, and those that return at once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from typing import Any
+
+from seawall._engine import blame, path
+from seawall._engine.call import Call, Lazy, Options
+from seawall._engine.context import current_attempt
+from seawall._gateway.a2a.agents import Agent
+from seawall._gateway.a2a.answers import JSON, Answer
+from seawall._gateway.a2a.asks import Ask, Op
+from seawall._gateway.a2a.owners import Owners
+from seawall._gateway.a2a.tasks import Run
+from seawall._gateway.http.headers import for_caller, media_type, without
+from seawall._policy.faults import Failure, Fault
+from seawall._policy.outcome import Fallback, Status
+from seawall._wire import jsonrpc
+from seawall._wire.a2a import IDEMPOTENCY_KEY, Phase, input_of
+from seawall._wire.a2a_errors import error_of_failure
+from seawall._wire.jsonrpc import INVALID_PARAMS, Malformed
+
+_SSE = {"content-type": "text/event-stream", "cache-control": "no-store"}
+_OF_A_STREAM = frozenset({"cache-control", "x-accel-buffering"})
+_MAX_KEY_LENGTH = 256
+#: How long a stream may stay open after its task has ended.
+_TAIL = 1.0
+
+
+def tag_for(ask: Ask, agent: Agent) -> Fallback | None:
+    """Later answers about a task that a fallback took are degraded too."""
+    source, target = ask.route.partition.name, agent.link.owner.dependency
+    return None if source == target else Fallback(source, target, Status.FAILED)
+
+
+async def send(owners: Owners, ask: Ask) -> None:
+    """Answer a send, or raise the `Failure` to answer it with."""
+    app, message = owners.app, ask.message
+    scope = app.scope(ask.route, ask.tenant, message.get("metadata"))
+    partition, peer, tag = ask.route.partition, None, None
+    is_fresh = not (ask.task_id or "contextId" in message or "referenceTaskIds" in message)
+    if not is_fresh and (agent := await owners.of_message(ask)) is not None:
+        owner, tag = agent.link.owner, tag_for(ask, agent)
+        partition, peer = app.core.partition(owner.dependency), owner.peer
+    blocking = ask.op is Op.SEND and not ask.returns_at_once
+    key = _key_of(ask) if blocking and "metadata" in message else None
+    about = Lazy(lambda: _input(ask))
+    options = Options(key=key, input=about, peer=peer, front=True, streaming=not blocking)
+    work = _begin if not blocking else _block if key is None else _block_shared
+    call = Call(partition, options, work, (owners, ask), {}, scope=scope)
+    await path.run(call)
+    if call.attempt is None and call.attempts and owners.must_store:
+        await ask.route.partition.affinity.stored()
+    if key is not None:
+        _unshare(ask, call)
+    if call.failure is not None:
+        if not isinstance(call.failure.value, Run):
+            raise call.failure
+        call.value = call.failure.value
+    if blocking:
+        call.value.tag(call.fallback or tag)
+        call.value.send(ask)
+    else:
+        await _carry_on(call.value, call.fallback or tag)
+
+
+def _input(ask: Ask) -> Any:
+    """The message without what changes from send to send, in a form that can be sent again."""
+    parts = input_of({"parts": ask.message.get("parts")})
+    task = {"taskId": ask.task_id} if ask.task_id else {}
+    message = {"role": ask.message.get("role"), "parts": parts, **task}
+    return jsonrpc.loads(jsonrpc.dumps(message), exact=False)
+
+
+def _key_of(ask: Ask) -> str | None:
+    key = (ask.message["metadata"] or {}).get(IDEMPOTENCY_KEY)
+    if key is not None and not (isinstance(key, str) and 0 < len(key) <= _MAX_KEY_LENGTH):
+        raise Malformed(INVALID_PARAMS, f"{IDEMPOTENCY_KEY} is 1 to {_MAX_KEY_LENGTH} characters")
+    return key
+
+
+def _new_run(owners: Owners, ask: Ask) -> Run:
+    attempt = current_attempt()
+    return Run(owners, ask, owners.agents[owners.app.links.of_attempt(attempt)], attempt)
+
+
+async def _block(owners: Owners, ask: Ask) -> Answer:
+    run = _new_run(owners, ask)
+    try:
+        await run.start(blocking=True)
+        answer = await run.finished()
+    except BaseException as error:
+        run.give_up()
+        if isinstance(error, Failure) and isinstance(error.value, Answer):
+            _as_one_body(run, error.value)
+        raise
+    run.close()
+    _as_one_body(run, answer)
+    if (failure := run.verdict()) is not None:
+        failure.value = answer
+        raise failure
+    return answer
+
+
+def _as_one_body(run: Run, answer: Answer) -> None:
+    """Give an event, or a task that was asked for later, the headers of the reply to the send."""
+    if answer.event is None and answer.error is not None:
+        return
+    kind = media_type(run.ask.exchange.headers) if run.ask.rest else ""
+    answer.headers = for_caller(run.headers)
+    if answer.headers.get("content-type", "").startswith("text/"):
+        answer.headers = without(answer.headers, _OF_A_STREAM)
+        answer.headers["content-type"] = kind if kind.endswith("+json") else JSON["content-type"]
+    if run.ask.rest and isinstance(answer.error, dict):
+        code = answer.error.get("code")
+        answer.status = code if type(code) is int and 400 <= code < 600 else 500
+
+
+async def _block_shared(owners: Owners, ask: Ask) -> str:
+    """Under an idempotency key the result is kept, and perhaps stored, so it is plain text."""
+    return jsonrpc.dumps((await _block(owners, ask)).result).decode()
+
+
+def _unshare(ask: Ask, call: Call) -> None:
+    """Give a result that may have been another request's the id of this one."""
+    if call.failure is None:
+        call.value = Answer.of_result(ask, jsonrpc.loads(call.value.encode()))
+    elif isinstance(answer := call.failure.value, Answer) and isinstance(answer.whole, dict):
+        own = answer.error is None and Answer.of_result(ask, answer.result)
+        if not own and not ask.rest:
+            own = Answer(ask, {"jsonrpc": "2.0", "id": ask.id, "error": answer.error})
+            own.status, own.headers = answer.status, answer.headers
+        call.failure = Failure(call.failure.fault, value=own or answer)
+
+
+async def _begin(owners: Owners, ask: Ask) -> Run:
+    """Up to the first of its answer, a send can still be repeated elsewhere."""
+    run = _new_run(owners, ask)
+    try:
+        await run.start(blocking=False)
+        if ask.op is Op.SEND and run.answer is not None:
+            run.checked(run.answer)
+    except BaseException as error:
+        run.give_up()
+        if isinstance(error, Failure) and isinstance(error.value, Answer):
+            if run.answers:
+                run.answers.append(error.value)
+                error.value = run
+            else:
+                _as_one_body(run, error.value)
+        raise
+    if run.state.phase is Phase.TERMINAL and (failure := run.verdict()) is not None:
+        run.close()
+        failure.value = run
+        raise failure
+    run.attempt.defer()
+    return run
+
+
+async def _carry_on(run: Run, tag: Fallback | None) -> None:
+    """Give the caller what there is, then keep the slot until the task stops, caller or no."""
+    ask, attempt, exchange = run.ask, run.attempt, run.ask.exchange
+    failure: Failure | None = Failure(Fault.CANCELLED, "the gateway stopped following the task")
+    try:
+        if run.owners.must_store and not attempt.finished:
+            await attempt.step(_stored(run))
+        run.told = exchange.outlives = True
+        if ask.op is Op.STREAM:
+            exchange.start(200, _SSE | _stream_headers(run), _events(run, tag))
+        elif run.answer is not None:
+            run.answer.tag(tag)
+            run.answer.send(ask)
+        exchange.body = b""
+        if attempt.finished:
+            if not exchange.ended:
+                exchange.end(await _tail(run, tag))
+            return
+        run.list_as_running()
+        while run.state.running:
+            await attempt.step(_advance(run, tag))
+        failure = run.verdict()
+        attempt.finish(failure and blame.with_own_codes(attempt.call, failure), run.outcome())
+        exchange.outlives = False
+        if not exchange.ended and not exchange.gone:
+            exchange.end(await _tail(run, tag))
+    except Failure as failed:
+        if not exchange.started:
+            raise
+        if not exchange.ended:
+            exchange.end(_events(run, tag) + error_event(ask, failed))
+        return
+    finally:
+        attempt.finish(failure)
+    run.close()
+
+
+async def _stored(run: Run) -> None:
+    try:
+        await run.ask.route.partition.affinity.stored()
+    except BaseException:
+        run.give_up()
+        raise
+
+
+def _stream_headers(run: Run) -> dict[str, str]:
+    headers = for_caller(run.headers)
+    if not headers.get("content-type", "").startswith("text/"):
+        headers.pop("content-type", None)
+    return headers
+
+
+def _events(run: Run, tag: Fallback | None) -> bytes:
+    answers, run.answers = run.answers, []
+    for answer in answers if tag else ():
+        answer.tag(tag)
+    return b"".join([answer.as_event() for answer in answers])
+
+
+def error_event(ask: Ask, failure: Failure) -> bytes:
+    """The last event of a stream that failed: the peer's own, or ours."""
+    if isinstance(failure.value, Answer) and failure.value.event is not None:
+        return failure.value.as_event()
+    error = error_of_failure(ask.route.partition.name, failure, rest=bool(ask.rest))
+    return Answer.of_error(ask, error).as_event()
+
+
+async def _advance(run: Run, tag: Fallback | None) -> None:
+    exchange = run.ask.exchange
+    try:
+        if exchange.stalled and not exchange.ended:
+            await exchange.send(b"")
+        await run.advance()
+        if run.answers and not run.state.running:
+            return  # the verdict comes first, so that the caller's next send finds the slot free
+        if run.answers:
+            await exchange.send(_events(run, tag))
+    except BaseException:
+        run.give_up()
+        if run.attempt.expired and exchange.stalled and not exchange.ended:
+            run.attempt.finish(Failure(Fault.CUT, "the caller did not read the stream in time"))
+        raise
+
+
+async def _tail(run: Run, tag: Fallback | None) -> bytes:
+    """Relay until the peer ends the stream. A task that waits for authorisation may yet resume."""
+    exchange = run.ask.exchange
+    try:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_TAIL) as limit:
+                if run.state.phase is not Phase.TERMINAL:
+                    limit.reschedule(asyncio.get_running_loop().time() + run.attempt.remaining)
+                while run.events is not None:
+                    await exchange.send(_events(run, tag))
+                    await run.advance()
+    except Failure as failed:
+        return _events(run, tag) + (error_event(run.ask, failed) if failed.value else b"")
+    finally:
+        run.close()
+    return _events(run, tag)

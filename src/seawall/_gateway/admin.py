@@ -1,0 +1,80 @@
+"""The admin port: health, readiness, and the console."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import socket
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+import uvicorn
+
+from seawall._engine.core import Core
+from seawall._gateway.app import App
+
+Asgi = Callable[[Any, Any, Any], Awaitable[None]]
+
+_MAX_CONNECTIONS = 256
+
+
+def console_app(core: Core) -> Asgi | None:
+    """The ASGI app that answers every path but the two probes."""
+    return None
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # They are the gateway's.
+
+
+class Admin:
+    """Readiness says whether to send traffic here. A sick peer does not change it: every instance
+    would leave the load balancer together, and take the healthy routes with it."""
+
+    def __init__(self, app: App, is_ready: Callable[[], bool]) -> None:
+        self._app = app
+        self._is_ready = is_ready
+        self._console = console_app(app.core)
+        config = uvicorn.Config(
+            self._answer,
+            interface="asgi3",
+            http="h11",  # unlike uvicorn's other one, it limits the size of headers
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level="error",
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            limit_concurrency=_MAX_CONNECTIONS,
+            timeout_graceful_shutdown=1,
+        )
+        self._server = _Server(config)
+        self._serving: asyncio.Task[None] | None = None
+
+    def start(self, sock: socket.socket) -> None:
+        self._serving = asyncio.create_task(self._server.serve([sock]))
+
+    async def stop(self) -> None:
+        self._server.should_exit = True
+        if self._serving is not None:
+            await self._serving
+
+    async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
+        host = dict(scope["headers"]).get(b"host", b"").decode("latin-1")
+        if scope["path"] == "/healthz":
+            status, text = 200, "ok"
+        elif scope["path"] == "/readyz":
+            status, text = (200, "ready") if self._is_ready() else (503, "draining")
+        elif not self._app.door.knows_host(host):
+            status, text = 421, "the Host header is not one of gateway.allowed_hosts"
+        elif self._console is None:
+            status, text = 404, "try /healthz or /readyz"
+        else:
+            await self._console(scope, receive, send)
+            return
+        headers = [(b"content-type", b"text/plain"), (b"cache-control", b"no-store")]
+        await send({"type": "http.response.start", "status": status, "headers": headers})
+        await send({"type": "http.response.body", "body": f"{text}\n".encode()})

@@ -1,0 +1,107 @@
+"""The gateway itself: routes, and what the protocols share."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable
+from urllib.parse import quote, unquote
+
+from seawall._config.root import Config
+from seawall._content.contract import Contract
+from seawall._engine.context import Scope, now
+from seawall._engine.core import Core
+from seawall._gateway.a2a.front import A2aFront
+from seawall._gateway.door import Door
+from seawall._gateway.front import Front, Route
+from seawall._gateway.http.exchange import Exchange, Refused
+from seawall._gateway.links import Link, Links
+from seawall._policy.budget import UNLIMITED
+from seawall._wire import jsonrpc
+from seawall._wire.budget import clamped, read_budget
+
+#: Each protocol is served under /<name>/<dependency>.
+FRONTS: dict[str, type[Front]] = {"a2a": A2aFront}
+
+
+class App:
+    """Read `config`, `links` and `door` afresh for each request: a reload replaces them.
+
+    Attributes:
+        stopping: The drain is over, and the requests that remain are being cancelled.
+    """
+
+    def __init__(self, core: Core) -> None:
+        self.core = core
+        self.stopping = False
+        self.has_tenants = False
+        self._fronts = {name: front(self) for name, front in FRONTS.items()}
+        self._routes: dict[tuple[str, str], Route] = {}
+        self._take(core.config, Links(core.config))
+
+    def reload(self, config: Config) -> None:
+        """Apply a configuration whole, or raise ConfigError and change nothing."""
+        old, links = self.links, Links(config)
+        self.core.reconfigure(config)
+        self._take(config, links)
+        old.close()
+
+    def _take(self, config: Config, links: Links) -> None:
+        self.config, self.links, self.door = config, links, Door(config.gateway)
+        routes: dict[tuple[str, str], Route] = {}
+        for name, settings in config.dependency.items():
+            if settings.protocol in self._fronts:
+                key = settings.protocol, name
+                path = f"/{settings.protocol}/{quote(name, safe='')}"
+                front, partition = self._fronts[settings.protocol], self.core.partition(name)
+                routes[key] = self._routes.get(key) or Route(front, partition, path)
+        self._routes = routes
+        for front in self._fronts.values():
+            front.reloaded()
+
+    @property
+    def paths(self) -> list[str]:
+        return [route.path for route in self._routes.values()]
+
+    async def tenant_of(self, exchange: Exchange) -> str | None:
+        """Who is calling, or None where there are no tenants. Raises `Refused`."""
+        return None
+
+    def scope(self, route: Route, tenant: str | None, metadata: object) -> Scope:
+        """For a call: the budget in `metadata` or `_meta`, within the route's. Raises
+        MalformedBudget."""
+        limits = clamped(read_budget(metadata), route.partition.settings.budget)
+        return Scope(UNLIMITED.narrowed(limits, now()), tenant)
+
+    def contract_of(self, link: Link) -> Contract | None:
+        """The output contract for an answer that did not come through the walls."""
+        output = link.settings.output
+        if output is None or self.core.partition(link.owner.dependency).observing:
+            return None
+        return Contract.of(output)
+
+    def handle(self, exchange: Exchange) -> Awaitable[None] | None:
+        if not self.door.admit(exchange):
+            return None
+        protocol, name, rest = _split(exchange.path)
+        route = self._routes.get((protocol, unquote(name) if "%" in name else name))
+        if route is None:
+            raise Refused(404, "no such route: use /a2a/<dependency> or /mcp/<dependency>")
+        return route.front.handle(exchange, route, rest)
+
+    def refuse(self, exchange: Exchange, refused: Refused) -> None:
+        protocol, _, rest = _split(exchange.path)
+        if (front := self._fronts.get(protocol)) is not None:
+            front.refuse(exchange, rest, refused)
+        else:
+            body = jsonrpc.error(None, jsonrpc.INVALID_REQUEST, refused.reason)
+            headers = {"content-type": "application/json"} | refused.headers
+            exchange.respond(refused.status, headers, body)
+
+    def drain(self) -> None:
+        for front in self._fronts.values():
+            front.drain()
+
+
+def _split(path: str) -> tuple[str, str, str]:
+    protocol, _, tail = path[1:].partition("/")
+    name, slash, rest = tail.partition("/")
+    return protocol, name, slash + rest if rest else ""

@@ -1,0 +1,44 @@
+"""What a protocol implements to be served, and what it is given."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
+
+from seawall._engine.partition import Partition
+from seawall._gateway.http.exchange import Exchange, Refused
+from seawall._gateway.pacing import Pacer
+
+if TYPE_CHECKING:
+    from seawall._gateway.app import App
+
+
+class Route:
+    """A dependency as callers see it, at `path`. A reload that keeps the name keeps the route."""
+
+    def __init__(self, front: Front, partition: Partition, path: str) -> None:
+        self.front = front
+        self.partition = partition
+        self.path = path
+        self.pacer = Pacer()
+
+
+class Front(ABC):
+    """One protocol. `rest` is what follows the route in the path: "", or "/" and more."""
+
+    def __init__(self, app: App) -> None:
+        self.app = app
+
+    @abstractmethod
+    async def handle(self, exchange: Exchange, route: Route, rest: str) -> None:
+        """Answer the request, or raise `Refused`."""
+
+    @abstractmethod
+    def refuse(self, exchange: Exchange, rest: str, refused: Refused) -> None:
+        """Send the refusal of a bad request. The route may be unknown and the body unread."""
+
+    def reloaded(self) -> None:  # noqa: B027
+        """The app has a new config and new links."""
+
+    def drain(self) -> None:  # noqa: B027
+        """The gateway is about to stop: end the streams that carry no call."""

@@ -1,0 +1,35 @@
+"""Keeps a flood of refused calls from taking the CPU that other routes need.
+
+A refusal is cheap, but a caller that comes straight back can ask for tens of thousands a second.
+"""
+
+from __future__ import annotations
+
+import asyncio
+
+from seawall._gateway.http.exchange import Exchange
+
+_PER_SECOND = 200
+_BURST = 500
+_LONGEST = 2.0
+#: A connection that was refused this recently has ignored its refusal.
+_STRAIGHT_BACK = 0.25
+
+
+class Pacer:
+    """One route's refusals. A connection's first refusal is never held back."""
+
+    def __init__(self) -> None:
+        self._next_turn = 0.0
+
+    async def wait(self, exchange: Exchange) -> None:
+        """Await this just before sending a wall's refusal."""
+        connection = exchange.connection
+        loop = connection.listener.loop
+        now = loop.time()
+        if now - connection.refused_at < _STRAIGHT_BACK:
+            turn = max(self._next_turn, now - _BURST / _PER_SECOND) + 1 / _PER_SECOND
+            self._next_turn = turn = min(turn, now + _LONGEST)
+            if turn > now:
+                await asyncio.sleep(turn - now)
+        connection.refused_at = loop.time()

@@ -1,0 +1,140 @@
+"""One running gateway on one event loop: start, reload and drain."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import socket
+import ssl
+from dataclasses import dataclass
+from typing import Self
+
+from seawall._config.gateway import Address, Gateway
+from seawall._config.problems import ConfigError, Problem
+from seawall._config.root import Config
+from seawall._engine.core import Core
+from seawall._gateway.admin import Admin
+from seawall._gateway.app import App
+from seawall._gateway.http.server import Listener
+
+log = logging.getLogger("seawall.gateway")
+
+#: How long an idle connection stays open in a drain, in case a request is on its way.
+_LAST_CALL = 0.25
+#: After the drain, for cancelling the remote work of calls that it cut.
+_CLEAN_UP = 3.0
+_POLL = 0.02
+
+
+@dataclass(frozen=True)
+class Sockets:
+    listen: socket.socket
+    admin: socket.socket | None
+
+    @classmethod
+    def bind(cls, settings: Gateway) -> Self:
+        """Raises ConfigError. The default admin port gives way to any free one."""
+        listen = _bind(settings.listen, "listen")
+        try:
+            return cls(listen, settings.admin and _bind(settings.admin, "admin"))
+        except ConfigError:
+            if "admin" not in settings.model_fields_set:
+                return cls(listen, _bind(Address("127.0.0.1", 0), "admin"))
+            listen.close()
+            raise
+
+    def close(self) -> None:
+        self.listen.close()
+        if self.admin is not None:
+            self.admin.close()
+
+
+def _bind(address: Address, key: str) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
+    try:
+        return socket.create_server(address, family=family, backlog=4096)
+    except OSError as error:
+        why = str(error.strerror).partition(" (while")[0]
+        cause = f"cannot listen on {address}: {why}; choose another with --{key}"
+        raise ConfigError("gateway", [Problem(("gateway", key), cause)]) from None
+
+
+def url_of(sock: socket.socket, *, tls: bool = False) -> str:
+    return f"{'https' if tls else 'http'}://{Address(*sock.getsockname()[:2])}"
+
+
+class Service:
+    """Make it on the loop that will run it. It owns `core` and `sockets`, and closes them."""
+
+    def __init__(self, core: Core, sockets: Sockets) -> None:
+        self._started_with = settings = core.config.gateway
+        self._sockets = sockets
+        self._tls = settings.tls.context() if settings.tls else None
+        self.url = url_of(sockets.listen, tls=self._tls is not None)
+        self.app = App(core)
+        self.listener = Listener(self.app, self._share_of(settings))
+        self._admin = Admin(self.app, lambda: not self.listener.draining) if sockets.admin else None
+        self._hurry = False
+
+    def _share_of(self, settings: Gateway) -> Gateway:
+        """This worker's part of the limits that protect the host."""
+        workers = self._started_with.workers
+        keys = "max_connections", "max_buffered"
+        return settings.model_copy(update={k: -(-getattr(settings, k) // workers) for k in keys})
+
+    async def start(self) -> None:
+        if self._tls is not None:
+            self._tls.sni_callback = self._use_latest_certificate
+        await self.listener.serve(self._sockets.listen, self._tls)
+        if self._admin is not None and self._sockets.admin is not None:
+            self._admin.start(self._sockets.admin)
+
+    def _use_latest_certificate(self, connection: ssl.SSLObject, *_: object) -> None:
+        assert self._tls is not None
+        connection.context = self._tls
+
+    def reload(self, config: Config) -> None:
+        """Raises ConfigError, and then nothing has changed."""
+        old, new = self._started_with, config.gateway
+        if _tls_kind(old) != _tls_kind(new):
+            cause = "turning TLS or client certificates on or off needs a restart"
+            raise ConfigError(str(config.path), [Problem(("gateway", "tls"), cause)])
+        tls = new.tls.context() if new.tls else None
+        self.app.reload(config)
+        self._tls, self.listener.limits = tls, self._share_of(new)
+        for key in ("listen", "admin", "workers"):
+            if getattr(old, key) != getattr(new, key):
+                log.warning("gateway.%s has changed, which needs a restart", key)
+
+    def hurry(self) -> None:
+        """End the drain now."""
+        self._hurry = True
+
+    async def stop(self) -> None:
+        """Let the calls in flight finish, for up to `drain` seconds; then cut the rest."""
+        listener, app = self.listener, self.app
+        began = listener.loop.time()
+        listener.drain()
+        app.drain()
+        while listener.connections and not self._hurry:
+            await asyncio.sleep(_POLL)
+            waited = listener.loop.time() - began
+            if waited >= app.config.gateway.drain:
+                break
+            if waited >= _LAST_CALL:
+                listener.close_idle()
+        if cut := sum(not connection.idle for connection in listener.connections):
+            log.warning("the drain is over; cutting %d requests", cut)
+        app.stopping = True
+        listener.close()
+        for task in listener.tasks:
+            task.cancel()
+        await asyncio.gather(*listener.tasks, return_exceptions=True)
+        if self._admin is not None:
+            await self._admin.stop()
+        await app.core.aclose(_CLEAN_UP)
+        app.links.close()
+
+
+def _tls_kind(settings: Gateway) -> tuple[bool, bool]:
+    return settings.tls is not None, bool(settings.tls and settings.tls.client_ca)
