@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -88,6 +89,16 @@ class Contract:
             return self.check(value)
         data, typed = self._validate(value)
         return self._project(self._type.dump(typed) if self._type else data)
+
+    def typed(self, data: Any) -> Any:
+        """What `check` would have given, for data that came out of `check_data`.
+
+        It stays plain data if the type can't read what it writes, as with an excluded field.
+        """
+        if self._type is not None and self._keep is None:
+            with suppress(Violation):
+                return self._type.validate(data)
+        return data
 
     def _validate(self, value: Any) -> tuple[Any, Any]:
         has_objects = False

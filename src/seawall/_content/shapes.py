@@ -103,4 +103,4 @@ class TypeShape:
         raise Violation(reason)
 
     def dump(self, typed: Any) -> Any:
-        return self._adapter.dump_python(typed, mode="json", by_alias=True)
+        return self._adapter.dump_python(typed, mode="json", by_alias=True, round_trip=True)

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import uuid
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from typing import Any, get_type_hints
@@ -13,6 +14,7 @@ from seawall._engine.core import Core
 from seawall._engine.kinds import GUARDED_BY
 from seawall._engine.review.records import ESCALATION, HELD, ReviewError
 from seawall._engine.wall import Seawall
+from seawall._extras import needs_extra
 from seawall._policy.outcome import Outcome
 from seawall._store import Record
 
@@ -48,9 +50,54 @@ async def replay(
         with wall.tenant(tenant) if tenant else nullcontext():
             if function is not None:
                 return await wall[name].options(skill=skill).attempt(_bound(function, payload))
-            raise ReviewError(
-                f"{name} is called by your own code: name it with --call MODULE:FUNCTION"
-            )
+            if payload["form"] == "value" and settings.protocol == "a2a":
+                return await _send_message(wall, name, skill, payload["data"])
+            is_mcp = settings.protocol == "mcp" or settings.command or settings.server
+            if payload["form"] == "value" and is_mcp:
+                return await _call_tool(wall, settings.server or name, skill, payload["data"])
+    raise ReviewError(f"{name} was called by your own code: name it with --call MODULE:FUNCTION")
+
+
+async def _send_message(wall: Seawall, name: str, skill: str, stored: Any) -> Outcome[Any]:
+    with needs_extra("a2a"):
+        from a2a.types import Message
+        from google.protobuf.json_format import ParseDict, ParseError  # type: ignore[import-untyped]
+
+        from seawall.integrations.a2a import A2AClient
+
+    # The gateway stores a message; the client stores its parts, then a follow-up's task.
+    pieces = [*(stored.get("parts") or ()), stored] if isinstance(stored, dict) else stored
+    if not isinstance(pieces, list) or not all(isinstance(piece, dict) for piece in pieces):
+        raise ReviewError("the stored input is not a message: name a function with --call")
+    if any(piece.get("taskId") for piece in pieces):
+        raise ReviewError("the input is a follow-up, and its task has ended")
+    parts = [_part(piece) for piece in pieces if piece is not stored]
+    fields = {"messageId": str(uuid.uuid4()), "role": "ROLE_USER", "parts": parts}
+    try:
+        message = ParseDict(fields, Message()) if parts else None
+    except ParseError:
+        message = None
+    if message is None:
+        raise ReviewError("the stored input is not a valid message: name a function with --call")
+    async with A2AClient(wall, name) as client:
+        return await client.options(skill=skill).attempt(message)
+
+
+def _part(part: dict[str, Any]) -> dict[str, Any]:
+    """A2A 0.3 wraps a file's fields, and names them otherwise."""
+    if not isinstance(part.get("file"), dict):
+        return part
+    names = {"uri": "url", "bytes": "raw", "name": "filename", "mimeType": "mediaType"}
+    return {names[key]: value for key, value in part["file"].items() if key in names}
+
+
+async def _call_tool(wall: Seawall, server: str, tool: str, arguments: Any) -> Outcome[Any]:
+    from seawall.integrations.mcp import McpClient
+
+    if not isinstance(arguments, dict | None) or tool in ("resources/read", "prompts/get"):
+        raise ReviewError("the stored input is not a tool call: name a function with --call")
+    async with McpClient(wall, server) as client:
+        return await client.attempt_tool(tool, arguments)
 
 
 def _payload(record: Record) -> dict[str, Any]:
