@@ -5,9 +5,10 @@ import time
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
+from seawall._sim.faults_in_walls import Faults
 from seawall._sim.loop import VirtualLoop, run_virtual
 
-__all__ = ["run"]
+__all__ = ["Faults", "run"]
 
 T = TypeVar("T")
 

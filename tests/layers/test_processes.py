@@ -57,7 +57,7 @@ def test_current_crosses_over(pdf):
 
 
 def test_exceptions_keep_their_type_fields_and_traceback(pdf):
-    with pytest.raises(jobs.Picky, match="^page 7 is torn$") as raised:
+    with pytest.raises(jobs.Picky, match=r"^page 7 is torn$") as raised:
         pdf.call_sync(jobs.fail, "picky")
     assert raised.value.page == 7
     assert "raise Picky(page=7)" in str(raised.value.__cause__)

@@ -7,10 +7,12 @@ may have done other work before a connection was refused. A front that owns the 
 
 import socket
 import ssl
+import traceback
 from typing import Any
 
 from seawall._policy.errors import Classified, Permanent, RateLimited
 from seawall._policy.faults import Failure, Fault, fault_of_http_status
+from seawall._policy.outcome import Executed
 from seawall._wire.retry_after import parse_retry_after
 
 _MAX_CAUSES = 8
@@ -22,6 +24,11 @@ _CONTROL_FLOW = {
     "pydantic_ai.SkipToolExecution": Fault.INTERRUPTED,
     "pydantic_ai.ModelRetry": Fault.TOOL_ERROR,
     "pydantic_ai.ToolRetryError": Fault.TOOL_ERROR,
+    "pydantic_ai.RunCancelled": Fault.INTERRUPTED,
+    "pydantic_ai.UsageLimitExceeded": Fault.INTERRUPTED,
+    "pydantic_ai.ToolFailed": Fault.TOOL_ERROR,
+    "pydantic_ai.ToolFailedError": Fault.TOOL_ERROR,
+    "langchain_core.ToolException": Fault.TOOL_ERROR,
     "langgraph.GraphBubbleUp": Fault.INTERRUPTED,
 }
 
@@ -40,7 +47,8 @@ _CLIENT_ERRORS = {
         Fault.TRANSIENT: "TimeoutException NetworkError RemoteProtocolError ConnectionError "
         "Timeout ChunkedEncodingError ClientConnectionError ClientPayloadError IncompleteRead "
         "APIConnectionError A2AClientTimeoutError",
-        Fault.INVALID_OUTPUT: "DecodingError ContentDecodingError ContentTypeError",
+        Fault.INVALID_OUTPUT: "DecodingError ContentDecodingError ContentEncodingError "
+        "ContentTypeError",
         Fault.CALLER: "UnsupportedProtocol LocalProtocolError InvalidURL MissingSchema "
         "InvalidSchema",
     }.items()
@@ -99,6 +107,27 @@ def failure_of(error: BaseException) -> Failure:
     return failure
 
 
+def failure_of_send(error: BaseException) -> Failure:
+    """`failure_of`, for a front that made the one request itself and so knows when nothing ran."""
+    failure = failure_of(error)
+    if failure.fault in (Fault.NOT_SENT, Fault.THROTTLED):
+        failure.executed = Executed.NO
+    return failure
+
+
+def failure_of_status(status: int, retry_after: str | None = None) -> Failure | None:
+    """The failure that one request's HTTP status stands for, if any. After a 429, nothing ran."""
+    if (fault := fault_of_http_status(status)) is None:
+        return None
+    return Failure(
+        fault,
+        f"HTTP {status}",
+        executed=Executed.NO if fault is Fault.THROTTLED else Executed.UNKNOWN,
+        retry_after=parse_retry_after(retry_after),
+        code=str(status),
+    )
+
+
 def _self_classified(error: Classified) -> Failure:
     if isinstance(error, RateLimited):
         return Failure(Fault.THROTTLED, executed=error.executed, retry_after=error.retry_after)
@@ -107,9 +136,15 @@ def _self_classified(error: Classified) -> Failure:
 
 
 def _of_builtin(error: BaseException) -> Fault:
-    if isinstance(error, _NEVER_SENT):
+    if isinstance(error, _NEVER_SENT) or _in_tls_handshake(error):
         return Fault.NOT_SENT
     return Fault.TRANSIENT if isinstance(error, ConnectionError | TimeoutError) else Fault.CRASHED
+
+
+def _in_tls_handshake(error: BaseException) -> bool:
+    """An SSLError may come at any time, and only where it was raised says when."""
+    frames = traceback.walk_tb(error.__traceback__) if isinstance(error, ssl.SSLError) else ()
+    return any(frame.f_code.co_name == "do_handshake" for frame, _ in frames)
 
 
 def _of_client(error: BaseException) -> Failure | None:
@@ -121,12 +156,12 @@ def _of_client(error: BaseException) -> Failure | None:
     for _ in range(_MAX_CAUSES):
         if link is None:
             break
-        if failure := _of_status(link) or _of_grpc(link):
-            return failure
         names = (name for package, name in _lineage(type(link)) if package in _CLIENTS)
         fault = next(filter(None, map(_CLIENT_ERRORS.get, names)), None) or _of_builtin(link)
-        if fault is Fault.NOT_SENT:
+        if fault in (Fault.NOT_SENT, Fault.INVALID_OUTPUT):
             return Failure(fault)
+        if failure := _of_status(link) or _of_grpc(link):
+            return failure
         found = found or (None if fault is Fault.CRASHED else fault)
         link = _cause(link)
     return None if found is None else Failure(found)
@@ -142,11 +177,12 @@ def _of_status(error: BaseException) -> Failure | None:
     response = getattr(error, "response", None)
     carrier: Any = error if response is None else response
     status = getattr(carrier, "status_code", None) or getattr(carrier, "status", None)
-    if not isinstance(status, int) or (fault := fault_of_http_status(status)) is None:
+    if not isinstance(status, int):
         return None
     headers = getattr(carrier, "headers", None) or {}
-    wait = parse_retry_after(headers.get("Retry-After"))
-    return Failure(fault, f"HTTP {status}", retry_after=wait, code=str(status))
+    if failure := failure_of_status(status, headers.get("Retry-After")):
+        failure.executed = Executed.UNKNOWN
+    return failure
 
 
 def _of_grpc(error: Any) -> Failure | None:

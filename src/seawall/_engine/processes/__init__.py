@@ -119,7 +119,8 @@ class _Job:
             raise failure
         attempt.restart_clock()
         if not call.blocking:
-            attempt.arm(attempt.cut_at, attempt.started)
+            due = math.inf if call.partition.observing else attempt.cut_at
+            attempt.arm(due, attempt.started, call.clock)
 
     async def run(self) -> Any:
         attempt, call = self._attempt, self._attempt.call

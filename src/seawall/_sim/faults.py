@@ -1,0 +1,150 @@
+"""Faults that can stand in for a dependency's work, inside its slot and its deadline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from seawall._content.contract import meter_for
+from seawall._content.limits import DEFAULT_MAX_BYTES
+from seawall._content.violation import Violation
+from seawall._engine.attempt import Attempt
+from seawall._engine.execute import close_stream
+from seawall._engine.kinds import STREAM, SYNC
+from seawall._engine.signal import Signal
+from seawall._policy.faults import Failure, Fault, refusal
+
+Proceed = Callable[[Attempt], Awaitable[Any]]
+
+#: What a malformed answer is, unless another is given.
+GARBAGE = "<html><body>Bad gateway</body></html>"
+
+
+class Kind(StrEnum):
+    LATENCY = "latency"
+    HANG = "hang"
+    TIMEOUT = "timeout"
+    ERROR = "error"
+    THROTTLE = "throttle"
+    MALFORMED = "malformed"
+    OVERSIZED = "oversized"
+    CUT = "cut"
+
+
+@dataclass(eq=False)
+class Injected:
+    """One fault. Any thread may `lift` it, which lets the calls that it holds go on."""
+
+    kind: Kind
+    #: The added latency, or a throttle's Retry-After.
+    seconds: float | None = None
+    #: The malformed answer, or the exception to raise.
+    value: Any = None
+    #: When it lifts by itself, on the engine's clock.
+    until: float = math.inf
+    hits: int = 0
+    lifted: bool = False
+    _on_lift: dict[Callable[[], object], None] = field(default_factory=dict)
+
+    def lift(self) -> None:
+        self.lifted = True
+        with suppress(KeyError):
+            while True:
+                self._on_lift.popitem()[0]()
+
+    def _when_lifted(self, callback: Callable[[], object]) -> None:
+        self._on_lift[callback] = None
+        if self.lifted:
+            self.lift()
+
+    async def strike(self, attempt: Attempt, proceed: Proceed) -> Any:
+        """What the attempt returns or raises under this fault. `proceed` does the real work."""
+        self.hits += 1
+        match self.kind:
+            case Kind.LATENCY | Kind.HANG:
+                await self._stall(attempt)
+                return await proceed(attempt)
+            case Kind.TIMEOUT:
+                raise Failure(Fault.TIMEOUT, "an injected timeout")
+            case Kind.ERROR:
+                raise self._error()
+            case Kind.THROTTLE:
+                raise refusal(Fault.THROTTLED, "an injected 429", self.seconds)
+            case Kind.CUT:
+                return await _cut(attempt, proceed)
+        return await self._bad_answer(attempt, proceed)
+
+    def _error(self) -> BaseException:
+        if self.value is None:
+            return Failure(Fault.TRANSIENT, "an injected error")
+        error: BaseException = self.value() if isinstance(self.value, type) else self.value
+        return error.with_traceback(None)
+
+    async def _stall(self, attempt: Attempt) -> None:
+        call = attempt.call
+        seconds = min(math.inf if self.seconds is None else self.seconds, self.until - call.clock())
+        cut = not call.partition.observing and seconds >= attempt.remaining
+        on_thread = call.kind is SYNC and call.partition.settings.isolation == "thread"
+        signal = Signal(call.blocking)
+        self._when_lifted(signal.set)
+        try:
+            # A blocking caller has no task for the deadline to cancel.
+            times_itself = cut and call.blocking
+            if not await signal.wait(attempt.remaining if times_itself else seconds) and cut:
+                raise attempt.timed_out()
+        except BaseException:
+            if self.kind is Kind.HANG and on_thread and self.until == math.inf:
+                self._when_lifted(attempt.hold())  # As a hung thread would, it keeps its slot.
+            raise
+        finally:
+            self._on_lift.pop(signal.set, None)
+
+    async def _bad_answer(self, attempt: Attempt, proceed: Proceed) -> Any:
+        call, oversized = attempt.call, self.kind is Kind.OVERSIZED
+        size = (call.contract.max_bytes if call.contract else DEFAULT_MAX_BYTES) + 1
+        if call.options.front:  # A protocol client: there is no function's value to replace.
+            meter_for(call.contract).count(size if oversized else 0)
+            raise Violation("an injected malformed answer")
+        answer = "x" * size if oversized else self.value
+        if call.kind is not STREAM:
+            return answer
+
+        async def items(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+            yield answer
+
+        return await _in_place_of_function(attempt, items, proceed)
+
+
+async def _cut(attempt: Attempt, proceed: Proceed) -> Any:
+    """The work happens and its answer is lost: after the first item, if it is a stream."""
+    call, fn = attempt.call, attempt.call.fn
+    lost = Failure(Fault.TRANSIENT, "an injected cut in the answer")
+
+    async def first_only(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        source = fn(*args, **kwargs)
+        items = aiter(await source if isinstance(source, Awaitable) else source)
+        try:
+            with suppress(StopAsyncIteration):
+                yield await anext(items)
+        finally:
+            await close_stream(items)
+        raise lost
+
+    if call.kind is STREAM:
+        return await _in_place_of_function(attempt, first_only, proceed)
+    if not call.options.front:  # A front may already have relayed what it was sent.
+        await proceed(attempt)
+    raise lost
+
+
+async def _in_place_of_function(attempt: Attempt, fn: Callable[..., Any], proceed: Proceed) -> Any:
+    call = attempt.call
+    own, call.fn = call.fn, fn
+    try:
+        return await proceed(attempt)
+    finally:
+        call.fn = own

@@ -1,0 +1,63 @@
+"""Which `Idempotency-Key` a request carries.
+
+A guarded function may make several writes, and a backend would take a second write under the same
+key for a repeat of the first. So the first write carries the call's key and later ones `KEY.2`,
+`KEY.3`. Each keeps its number on the call's next attempt, even if that skips an earlier write.
+"""
+
+import threading
+from collections import Counter, OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import Call
+from seawall._engine.context import ATTEMPT
+
+#: The numbering is remembered for this many of the latest calls, and writes within each.
+MAX_CALLS = 10_000
+MAX_WRITES = 256
+
+
+@dataclass(slots=True)
+class _Writes:
+    #: For the nth write to one target, its number among all of the call's writes.
+    numbers: dict[tuple[int, int], int] = field(default_factory=dict)
+    #: The writes to each target so far, by attempt.
+    made: dict[tuple[int, float], Counter[int]] = field(default_factory=dict)
+
+
+_MAX_ATTEMPTS = 8
+_lock = threading.RLock()
+_calls: OrderedDict[tuple[str | None, str], _Writes] = OrderedDict()
+
+
+def key_for(call: Call, request: Any) -> str:
+    """The key of the request that `call` is about to make."""
+    outer = _keyed_attempt(call)
+    if call.options.key is not None or outer is None:
+        return call.key
+    key, target = outer.call.key, hash((request.method, request.url.host, request.url.path))
+    with _lock:
+        writes = _calls[call.tenant, key] = _calls.pop((call.tenant, key), None) or _Writes()
+        if len(_calls) > MAX_CALLS:
+            _calls.popitem(last=False)
+        made = writes.made.setdefault((id(outer), outer.started), Counter())
+        if len(writes.made) > _MAX_ATTEMPTS:
+            del writes.made[next(iter(writes.made))]
+        write = target, made[target]
+        if write not in writes.numbers and len(writes.numbers) >= MAX_WRITES:
+            return call.key
+        made[target] += 1
+        number = writes.numbers.setdefault(write, len(writes.numbers) + 1)
+    return key if number == 1 else f"{key}.{number}"
+
+
+def _keyed_attempt(call: Call) -> Attempt | None:
+    """The nearest enclosing attempt whose caller chose a key, or else simply the nearest."""
+    nearest = outer = call.parent
+    if nearest is None and not isinstance(remote := ATTEMPT.get(), Attempt):
+        return remote  # None, or in a worker process the attempt that its parent is making.
+    while outer is not None and outer.call.options.key is None:
+        outer = outer.call.parent
+    return outer or nearest

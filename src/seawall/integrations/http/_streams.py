@@ -1,0 +1,139 @@
+"""Bodies that reach the caller piece by piece, and hold their slot until they end or are closed.
+
+A reader that closes early has had what it wanted, as SDKs do at a stream's last event, so that
+counts as a success. One that neither reads nor closes loses the slot at the deadline.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import AsyncIterator, Iterator
+
+from seawall._engine import blame
+from seawall._engine.attempt import Attempt
+from seawall._engine.streams import at_deadline
+from seawall._policy.faults import Failure, Fault
+from seawall._wire.exceptions import failure_of
+from seawall.integrations.http._reply import Reply
+
+
+def _unread() -> Failure:
+    return Failure(Fault.CUT, "the response was not read to its end in time")
+
+
+class AsyncHeld:
+    def __init__(self, reply: Reply) -> None:
+        self._reply = reply
+        self._attempt = reply.attempt
+        self._chunks: AsyncIterator[bytes] = aiter(reply.response.stream)
+        self._reading = False
+        self._cancel_alarm = at_deadline(self._attempt, self._reclaim)
+
+    def _reclaim(self) -> None:
+        if not self._reading:
+            self._attempt.finish(_unread())
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        attempt = self._attempt
+        try:
+            while not attempt.finished:
+                self._reading = True
+                chunk = await attempt.step(self._next())
+                self._reading = False
+                if not attempt.remaining and not attempt.call.partition.observing:
+                    raise attempt.timed_out()
+                yield chunk
+        except StopAsyncIteration:
+            pass
+        except Failure as failure:
+            attempt.finish(failure)
+        finally:
+            await self.aclose()
+        if attempt.call.failure is not None:
+            raise attempt.call.error()
+
+    async def _next(self) -> bytes:
+        try:
+            chunk = await anext(self._chunks)
+        except StopAsyncIteration:
+            self._reply.ended()
+            raise
+        self._reply.feed(chunk)
+        return chunk
+
+    async def aclose(self) -> None:
+        self._cancel_alarm()
+        self._attempt.finish()
+
+
+class Watch:
+    """Drops a blocking response's connection at the deadline: a trickle beats read timeouts."""
+
+    def __init__(self, reply: Reply) -> None:
+        attempt = self._attempt = reply.attempt
+        self.reading = True
+        self.struck = False
+        self._abandon = reply.response.stream.abandon
+        self._over = threading.Event()
+        attempt.on_release(self._over.set)
+        if not attempt.call.partition.observing:
+            attempt.call.partition.threads.submit(self._wait)
+
+    def _wait(self) -> None:
+        attempt = self._attempt
+        if self._over.wait(min(attempt.remaining, threading.TIMEOUT_MAX)):
+            return
+        self.struck = True
+        self._abandon()
+        if not self.reading:
+            attempt.finish(_unread())
+
+
+def sync_failure(attempt: Attempt, error: Exception) -> Failure:
+    """A blocking read ends at the deadline with whichever error its closed socket gives."""
+    if not attempt.remaining and not attempt.call.partition.observing:
+        return attempt.timed_out()
+    return error if isinstance(error, Failure) else failure_of(error)
+
+
+class SyncHeld:
+    def __init__(self, reply: Reply, watch: Watch) -> None:
+        self._reply = reply
+        self._attempt = reply.attempt
+        self._watch = watch
+        watch.reading = False
+        if watch.struck:
+            self._attempt.finish(self._attempt.timed_out())
+
+    def __iter__(self) -> Iterator[bytes]:
+        attempt, reply, watch = self._attempt, self._reply, self._watch
+        timeouts = reply.request.extensions["timeout"]
+        idle = attempt.call.partition.settings.idle_timeout
+        if attempt.call.partition.observing or (idle or 0) > (timeouts.get("read") or idle or 0):
+            idle = None
+        timeouts["read"] = idle or timeouts.get("read")
+        chunks = iter(reply.response.stream)
+        try:
+            while not attempt.finished:
+                watch.reading = True
+                chunk = next(chunks, None)
+                watch.reading = False
+                if watch.struck:
+                    raise attempt.timed_out()
+                if chunk is None:
+                    reply.ended()
+                    break
+                reply.feed(chunk)
+                yield chunk
+        except Exception as error:
+            failure = sync_failure(attempt, error)
+            if idle and type(failure.error).__name__ == "ReadTimeout":
+                failure = Failure(Fault.TIMEOUT, f"the stream was silent for {idle:g} s")
+            attempt.finish(blame.with_own_codes(attempt.call, failure))
+        finally:
+            self.close()
+        if attempt.call.failure is not None:
+            raise attempt.call.error()
+
+    def close(self) -> None:
+        self._attempt.finish()

@@ -1,0 +1,190 @@
+"""Drives the call path for each request."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
+
+from seawall._engine import path
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import NO_INPUT, Call, Lazy
+from seawall._engine.context import current_attempt
+from seawall._engine.handle import Dependency, with_options
+from seawall._engine.kinds import ASYNC, SYNC
+from seawall._engine.partition import Partition
+from seawall._wire.exceptions import failure_of_send
+from seawall.integrations.http._keys import key_for
+from seawall.integrations.http._library import as_stream, library_of
+from seawall.integrations.http._pool import Pool
+from seawall.integrations.http._reply import Reply, response_of
+from seawall.integrations.http._request import Outgoing, in_memory
+from seawall.integrations.http._streams import AsyncHeld, SyncHeld, Watch, sync_failure
+
+_READS = frozenset(("GET", "HEAD", "OPTIONS"))
+#: A blocking socket gives up this long after the deadline, so that the wall reports it first.
+_SLACK = 0.05
+
+if TYPE_CHECKING:
+    _AnyTransport = Any  # It stands in for four unrelated base classes.
+else:
+    _AnyTransport = object
+
+
+class Transport(_AnyTransport):  # type: ignore[misc]
+    """Sends each request through a dependency's walls, over connections of its own.
+
+    One class serves httpx and httpx2, sync and async clients alike.
+
+    Args:
+        dependency: `wall[name]`, with any `.options(...)` that hold for all requests.
+        options: Those of `httpx.HTTPTransport`, such as `verify`, `proxy` and `uds`.
+    """
+
+    def __init__(self, dependency: Dependency, **options: Any) -> None:
+        if not isinstance(dependency, Dependency):
+            raise TypeError('expected a dependency, as in wall["search"]')
+        self._dependency = dependency
+        self._options = options
+        partition = dependency._partition
+        self._pools = {partition: Pool(partition, **options)}
+
+    def handle_request(self, request: Any) -> Any:
+        call = self._call(request, self._send, SYNC)
+        path.run_blocking(call)
+        if call.attempt is not None:
+            reply, watch = call.value
+            return _streamed(call, reply, as_stream(SyncHeld, request)(reply, watch))
+        return _whole(call, request)
+
+    async def handle_async_request(self, request: Any) -> Any:
+        call = self._call(request, self._send_async, ASYNC)
+        await path.run(call)
+        if call.attempt is not None:
+            return _streamed(call, call.value, as_stream(AsyncHeld, request)(call.value))
+        return _whole(call, request)
+
+    def close(self) -> None:
+        for pool in list(self._pools.values()):
+            pool.close()
+
+    async def aclose(self) -> None:
+        for pool in list(self._pools.values()):
+            await pool.aclose()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.aclose()
+
+    def _call(self, request: Any, send: Callable[[Outgoing], Any], kind: str) -> Call:
+        partition = self._dependency._partition
+        options = with_options(self._dependency._options, request.extensions.get("seawall", {}))
+        outgoing, reads = Outgoing.of(request, partition), request.method in _READS
+        described = Lazy(lambda: [request.method, str(request.url), b"".join(request.stream)])
+        idempotent = True if reads and options.idempotent is None else options.idempotent
+        redirected = outgoing.pin is not None or outgoing.strayed
+        options = replace(
+            options,
+            front=True,
+            peer=outgoing.pin,
+            key=None if redirected else options.key,
+            input=described if in_memory(request) and options.input is NO_INPUT else options.input,
+            idempotent=idempotent if in_memory(request) else False,
+            streaming=options.key is None,
+        )
+
+        # A fallback function gets the same arguments, so the only one is the caller's request.
+        def send_this(_: Any) -> Any:
+            return send(outgoing)
+
+        call = Call(partition, options, send_this, (request,), {}, kind, kind is SYNC)
+        if "idempotency-key" not in request.headers and (options.key or not reads):
+            key = key_for(call, request)
+            outgoing.key = key.encode("ascii", "backslashreplace").decode()
+        return call
+
+    def _pool_of(self, attempt: Attempt) -> Pool:
+        """A cell or a fallback dependency has its own connections."""
+        partition: Partition = attempt.call.partition
+        known = self._pools.get(partition)
+        return known or self._pools.setdefault(partition, Pool(partition, **self._options))
+
+    async def _send_async(self, outgoing: Outgoing) -> Any:
+        attempt = current_attempt()
+        request = outgoing.for_attempt(attempt)
+        try:
+            response = await self._pool_of(attempt).handle_async_request(request)
+        except Exception as error:
+            raise failure_of_send(error) from None
+        attempt.on_release(response.stream.abandon)
+        reply = Reply(attempt, request, response)
+        if not reply.whole:
+            _commit(attempt)
+            return reply
+        async for chunk in response.stream:
+            reply.feed(chunk)
+        return reply.value()
+
+    def _send(self, outgoing: Outgoing) -> Any:
+        attempt = current_attempt()
+        request = outgoing.for_attempt(attempt)
+        timed = not attempt.call.partition.observing
+        timeouts, limit = request.extensions["timeout"], attempt.remaining + _SLACK
+        for phase in ("connect", "write", "read") if timed else ():
+            timeouts[phase] = min(timeouts.get(phase) or limit, limit)
+        try:
+            response = self._pool_of(attempt).handle_request(request)
+        except Exception as error:
+            late = timed and not attempt.remaining
+            raise (attempt.timed_out() if late else failure_of_send(error)) from None
+        attempt.on_release(response.stream.abandon)
+        reply = Reply(attempt, request, response)
+        watch = Watch(reply)
+        if not reply.whole:
+            _commit(attempt)
+            return reply, watch
+        try:
+            for chunk in response.stream:
+                reply.feed(chunk)
+        except Exception as error:
+            raise sync_failure(attempt, error) from None
+        if watch.struck:
+            raise attempt.timed_out()
+        return reply.value()
+
+
+def _commit(attempt: Attempt) -> None:
+    attempt.answered()
+    attempt.defer()
+
+
+def _streamed(call: Call, reply: Reply, body: object) -> Any:
+    head = reply.response
+    call.value = None
+    extensions = head.extensions | {"seawall": call.account()}
+    return type(head)(head.status_code, headers=head.headers, stream=body, extensions=extensions)
+
+
+def _whole(call: Call, request: Any) -> Any:
+    """As ever in httpx, an error status is a response and not an exception."""
+    library, failure = library_of(type(request)), call.failure
+    value = call.result() if failure is None or failure.value is None else failure.value
+    if isinstance(value, library.Response):
+        response = value
+    elif call.fallback is not None and not (isinstance(value, dict) and "version" in value):
+        raise TypeError(f"a request's fallback function must return a {library.__name__}.Response")
+    else:
+        response = response_of(value, library)
+    if failure is not None and call.attempts > 1:
+        # Only the innermost layer retries. The OpenAI and Anthropic SDKs obey this header.
+        response.headers["x-should-retry"] = "false"
+    response.extensions["seawall"] = replace(call.account(), value=None)
+    return response
