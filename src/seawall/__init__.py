@@ -11,6 +11,7 @@ from seawall._engine.current import Current, current
 from seawall._engine.events import Event
 from seawall._engine.gather import Gathered
 from seawall._engine.handle import Dependency
+from seawall._engine.review.types import Sample, Update, Verdict
 from seawall._engine.status import DependencyStatus, PeerStatus
 from seawall._engine.wall import Seawall
 from seawall._policy.errors import (
@@ -53,12 +54,15 @@ __all__ = [
     "Quarantined",
     "Quoted",
     "RateLimited",
+    "Sample",
     "Seawall",
     "SeawallError",
     "Status",
     "Template",
     "Throttled",
     "Transient",
+    "Update",
+    "Verdict",
     "current",
     "quote",
 ]

@@ -9,7 +9,7 @@ import click
 from rich.console import Console
 
 from seawall._config.values import parse_duration
-from seawall._engine.log import printable
+from seawall._content.quoting import printable
 
 DEFAULT_CONFIG = Path("seawall.toml")
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
+from seawall._config.mcp import server_table
 from seawall._config.problems import ConfigError, Problem, problems_of
 from seawall._config.root import Config
 
@@ -150,7 +151,10 @@ def _with_defaults(data: dict[str, Any]) -> dict[str, Any]:
     dependencies = data.get("dependency")
     if not isinstance(dependencies, dict):
         return data
-    merged = {name: _laid_over(data.get("defaults"), own) for name, own in dependencies.items()}
+    merged = {
+        name: _laid_over(_laid_over(data.get("defaults"), server_table(own, dependencies)), own)
+        for name, own in dependencies.items()
+    }
     for settings in merged.values():
         if isinstance(settings, dict) and isinstance(settings.get("cell"), dict):
             shared = {key: value for key, value in settings.items() if key not in _CELL_SKIPS}

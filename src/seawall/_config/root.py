@@ -11,6 +11,7 @@ from seawall._config.alerts import Alerts
 from seawall._config.dependency import DependencySettings, Mode
 from seawall._config.gateway import Gateway
 from seawall._config.identity import Identity
+from seawall._config.mcp import server_conflicts
 from seawall._config.plan import Plan
 from seawall._config.pools import Pool, pool_conflicts
 from seawall._config.problems import Problem, nearest
@@ -79,6 +80,7 @@ class Config(Section):
         for name, plan in self.plan.items():
             if self.store is None and (plan.deferred or plan.escalate):
                 yield Problem(("plan", name), "the roles deferred and escalate need a `store`")
+        yield from server_conflicts(self.dependency)
         yield from pool_conflicts(self.pool, self.dependency)
 
     def _fallback_conflicts(

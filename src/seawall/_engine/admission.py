@@ -20,7 +20,7 @@ from seawall._policy.breaker import CLOSED, NO_EPOCH
 from seawall._policy.bulkhead import Line, time_to_a_slot
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.peer import Peer
-from seawall._policy.routing import Router
+from seawall._policy.routing import Request, Router
 
 if TYPE_CHECKING:
     from seawall._engine.call import Call
@@ -63,26 +63,34 @@ class Admission:
         """A slot, or a place in the line, or raises the refusal."""
         now = call.clock()
         with self.lock:
-            if (
-                call.parent is None
-                and call.tenant is None
-                and self.shut is None
-                and (peer := self.router.pick(call, now)) is not None
-            ):
-                answer: Attempt | Waiter | Failure = self._seat(call, peer, None, now)
-            else:
-                answer = self._take_with_care(call, wait, now)
+            answer = self._decide(call, wait, now)
         if self.router.changes:
             self.announce()
         if isinstance(answer, Failure):
             raise answer
         return answer
 
-    def _take_with_care(self, call: Call, wait: bool, now: float) -> Attempt | Waiter | Failure:
-        lender = self._lender(call)
+    def take_if_free(self, attempt: Attempt, request: Request, now: float) -> Peer | None:
+        """Seat an attempt that has no tenant and no lender, if that needs no waiting."""
+        router = self.router
+        self.lock.acquire()  # Twice as fast as `with`, here and in `finish_plainly`.
+        try:
+            peer = router.pick(request, now) if self.shut is None else None
+            if peer is None:
+                return None
+            attempt.peer, attempt.epoch = peer, router.start(peer, attempt, now)
+            self.in_flight += 1
+        finally:
+            self.lock.release()
+        if router.changes:
+            self.announce()
+        return peer
+
+    def _decide(self, call: Call, wait: bool, now: float) -> Attempt | Waiter | Failure:
+        lender = None if call.parent is None else self._lender(call)
         if lender is not None and (loan := self._borrow(call, lender, now)) is not None:
             return loan
-        tenant = self._capped_tenant(call)
+        tenant = None if call.tenant is None else self._capped_tenant(call)
         refused = self._at_the_door(call, tenant, now)
         if refused is None and (peer := self.router.pick(call, now)) is not None:
             return self._seat(call, peer, self._charge(tenant), now)
@@ -261,6 +269,23 @@ class Admission:
         for observer in self.partition.observers:
             observer(attempt, failure, value)
 
+    def finish_plainly(self, attempt: Attempt, now: float) -> bool:
+        """`finish`, for the success of an attempt from `take_if_free` that nothing has touched."""
+        router, peer, latency = self.router, attempt.peer, now - attempt.started
+        self.lock.acquire()
+        try:
+            if attempt.holds != 1:
+                return False
+            attempt.holds = 0
+            verdicts.count_success(self.counters, peer, None, latency, now)
+            router.succeeded(peer, attempt.epoch, latency, now)
+            self._vacate(attempt, now)
+        finally:
+            self.lock.release()
+        if router.changes:
+            self.announce()
+        return True
+
     def add_hold(self, attempt: Attempt) -> None:
         with self.lock:
             if not attempt.holds:
@@ -283,17 +308,20 @@ class Admission:
             lender.borrower = None
             self._serve_one(now, lender)
             return attempt.callbacks + self._drop(lender, now)
+        if attempt.tenant is not None:
+            self._charge(attempt.tenant, -1)
+        self._vacate(attempt, now)
+        return attempt.callbacks
+
+    def _vacate(self, attempt: Attempt, now: float) -> None:
         held = now - attempt.peer.running.pop(attempt)
         usual = self.usual_hold
         self.usual_hold = held if usual is None else usual + (held - usual) * _HOLD_WEIGHT
         self.in_flight -= 1
-        if attempt.tenant is not None:
-            self._charge(attempt.tenant, -1)
         if self.line.waiters:
             self._serve_one(now)
             if self.router.changes:
                 self.review_line(now)
-        return attempt.callbacks
 
     def _after(self, callbacks: tuple[Callable[[], object], ...]) -> None:
         for callback in callbacks:

@@ -8,6 +8,7 @@ the verdict with `defer`.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -24,34 +25,26 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_NEVER = math.inf
+
 
 class Attempt:
-    __slots__ = (
-        "_cancelling",
-        "_deadlines",
-        "_task",
-        "abandoned",
-        "answered_at",
-        "borrowed",
-        "borrower",
-        "call",
-        "callbacks",
-        "cut_at",
-        "deferred",
-        "detached",
-        "epoch",
-        "expired",
-        "finished",
-        "holds",
-        "lender",
-        "nested",
-        "number",
-        "peer",
-        "shares_delegation",
-        "started",
-        "tenant",
-    )
+    """What most attempts never set is a class attribute, since every store costs every call."""
 
+    finished = expired = deferred = detached = abandoned = shares_delegation = False
+    answered_at: float | None = None
+    #: The idle timeout, while that rather than `cut_at` is what the alarm is set for.
+    idle: float | None = None
+    #: The tenant whose cap this attempt counts against.
+    tenant: str | None = None
+    #: The attempt whose slot this one borrows, and the one that borrows this one's.
+    lender: Attempt | None = None
+    borrower: Attempt | None = None
+    #: The last call that ran on this attempt's slot and was counted in its place.
+    borrowed: Call | None = None
+    nested: Trail | None = None
+    callbacks: tuple[Callable[[], object], ...] = ()
+    epoch: int
     _task: asyncio.Task[Any]
     _deadlines: Deadlines
     _cancelling: int
@@ -61,23 +54,10 @@ class Attempt:
         self.peer = peer
         self.number = call.attempts + 1
         self.started = now
-        own = now + call.timeout
-        self.cut_at = own if own < call.deadline else call.deadline
-        self.epoch = 0
+        own, deadline = now + call.timeout, call.deadline
+        self.cut_at = own if own < deadline else deadline
         #: The slot is freed when this reaches zero. Changed only under the dependency's lock.
         self.holds = 1
-        self.finished = self.expired = self.deferred = self.detached = self.abandoned = False
-        self.answered_at: float | None = None
-        #: The tenant whose cap this attempt counts against.
-        self.tenant: str | None = None
-        #: The attempt whose slot this one borrows, and the one that borrows this one's.
-        self.lender: Attempt | None = None
-        self.borrower: Attempt | None = None
-        #: The last call that ran on this attempt's slot and was counted in its place.
-        self.borrowed: Call | None = None
-        self.shares_delegation = False
-        self.nested: Trail | None = None
-        self.callbacks: tuple[Callable[[], object], ...] = ()
 
     @property
     def remaining(self) -> float:
@@ -135,10 +115,9 @@ class Attempt:
         the user should see. StopAsyncIteration passes through and finishes nothing.
         """
         now = self.call.clock()
-        idle = self.call.partition.settings.idle_timeout
-        idle_first = idle is not None and now + idle < self.cut_at
         with self.as_current():
-            self.arm(now + idle if idle is not None and idle_first else self.cut_at, now)
+            due = _NEVER if self.call.partition.observing else self.next_item_due(now)
+            self.arm(due, now, self.call.clock)
             error: BaseException | None = None
             try:
                 value = await awaitable
@@ -148,8 +127,12 @@ class Attempt:
                 return value
         if isinstance(error, StopAsyncIteration) and not self.expired:
             raise error
-        failure = self.settle(error, idle if idle_first else None)
-        raise failure
+        raise self.settle(error)
+
+    def next_item_due(self, now: float) -> float:
+        idle = self.call.partition.settings.idle_timeout
+        self.idle = idle if idle is not None and now + idle < self.cut_at else None
+        return self.cut_at if self.idle is None else now + self.idle
 
     @contextmanager
     def as_current(self) -> Iterator[None]:
@@ -163,15 +146,15 @@ class Attempt:
             with suppress(ValueError):
                 ATTEMPT.reset(token)
 
-    def arm(self, when: float, now: float) -> None:
+    def arm(self, when: float, now: float, clock: Callable[[], float]) -> None:
         """Cancel the running task at `when`, until `disarm`."""
         task = asyncio.current_task()
         if task is None:
             raise RuntimeError("Seawall's async calls must run in an asyncio task")
         self._task = task
         self._cancelling = task.cancelling()
-        self._deadlines = deadlines = deadlines_of(task.get_loop(), self.call.clock)
-        if not self.call.partition.observing:
+        self._deadlines = deadlines = deadlines_of(task.get_loop(), clock)
+        if when < _NEVER:
             deadlines.add(self, when, now)
 
     def disarm(self) -> bool:
@@ -185,7 +168,7 @@ class Attempt:
         self.expired = True
         self._task.cancel()
 
-    def settle(self, error: BaseException | None, idle: float | None = None) -> Failure:
+    def settle(self, error: BaseException | None) -> Failure:
         """Finish an attempt that raised or expired. A cancel is raised; a failure is returned."""
         cancel_pending = hasattr(self, "_task") and self._task.cancelling() > self._cancelling
         if interruption := blame.interruption(error, self.expired, cancel_pending):
@@ -193,8 +176,8 @@ class Attempt:
             raise interruption
         if error is not None and not self.expired:
             failure = blame.failure_from(self, error)
-        elif idle is not None:
-            failure = Failure(Fault.TIMEOUT, f"the stream was silent for {idle:g} s")
+        elif self.idle is not None:
+            failure = Failure(Fault.TIMEOUT, f"the stream was silent for {self.idle:g} s")
         else:
             failure = self.timed_out()
         self.finish(failure)

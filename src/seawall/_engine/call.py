@@ -62,46 +62,36 @@ class Options:
     streaming: bool = False
     #: A delegation, whatever the dependency's settings say.
     delegation: bool = False
-    #: A person's one try at a held input: no quarantine, retry or fallback.
-    replay: bool = False
 
 
 NO_OPTIONS = Options()
 
 
 class Call:
-    __slots__ = (
-        "_key",
-        "args",
-        "attempt",
-        "attempts",
-        "avoid",
-        "blocking",
-        "budget",
-        "child_budget",
-        "clock",
-        "contract",
-        "deadline",
-        "failure",
-        "fallback",
-        "fn",
-        "gates",
-        "idempotent",
-        "kind",
-        "kwargs",
-        "last",
-        "marks",
-        "options",
-        "parent",
-        "partition",
-        "peer",
-        "pin",
-        "raised",
-        "scope",
-        "tenant",
-        "timeout",
-        "value",
-    )
+    """What most calls never set is a class attribute, since every store costs every call."""
+
+    kind = ASYNC
+    blocking = False
+    #: When the caller's budget cuts this call, the reserve already taken off.
+    deadline = math.inf
+    #: What calls made by a delegation's function inherit.
+    child_budget: Budget | None = None
+    pin: Peer | None = None
+    avoid: Collection[Peer] = ()
+    gates: tuple[Gate, ...] = ()
+    #: For a screened call: its input's fingerprint, and its place in the order of calls.
+    marks: tuple[str, int] | None = None
+    attempts = 0
+    peer: Peer | None = None
+    #: The attempt that failed last, while the path decides what follows.
+    last: Attempt | None = None
+    #: After the path has run: the attempt, if it was deferred and is still to be finished.
+    attempt: Attempt | None = None
+    value: Any = None
+    failure: Failure | None = None
+    fallback: Fallback | None = None
+    raised: BaseException | None = None
+    _key: str | None = None
 
     def __init__(
         self,
@@ -124,34 +114,14 @@ class Call:
         self.fn = fn
         self.args = args
         self.kwargs = kwargs
-        self.kind = kind
-        self.blocking = blocking
+        if kind is not ASYNC or blocking:
+            self.kind, self.blocking = kind, blocking
         self.clock = CLOCK.get()
         self.parent = ATTEMPT.get() and running_attempt()
         rules = partition.rules if options.skill is None else partition.rules_for(options.skill)
         self.timeout = options.timeout or rules.timeout
         self.idempotent = rules.idempotent if options.idempotent is None else options.idempotent
         self.contract = options.output or rules.contract
-        #: When the caller's budget cuts this call, the reserve already taken off.
-        self.deadline = math.inf
-        #: What calls made by a delegation's function inherit.
-        self.child_budget: Budget | None = None
-        self.pin: Peer | None = None
-        self.avoid: Collection[Peer] = ()
-        self.gates: tuple[Gate, ...] = ()
-        #: For a screened call: its input's fingerprint, and its place in the order of calls.
-        self.marks: tuple[str, int] | None = None
-        self.attempts = 0
-        self.peer: Peer | None = None
-        #: The attempt that failed last, while the path decides what follows.
-        self.last: Attempt | None = None
-        #: After the path has run: the attempt, if it was deferred and is still to be finished.
-        self.attempt: Attempt | None = None
-        self.value: Any = None
-        self.failure: Failure | None = None
-        self.fallback: Fallback | None = None
-        self.raised: BaseException | None = None
-        self._key = options.key
 
     @property
     def skill(self) -> str:
@@ -161,7 +131,7 @@ class Call:
     def key(self) -> str:
         """The idempotency key: the caller's, or one made for this call."""
         if self._key is None:
-            self._key = str(uuid.uuid4())
+            self._key = self.options.key or str(uuid.uuid4())
         return self._key
 
     def share_key_with(self, other: Call) -> None:

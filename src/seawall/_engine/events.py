@@ -9,7 +9,10 @@ from dataclasses import dataclass
 from seawall._engine.log import Log
 from seawall._policy.outcome import Status
 
-_LOG_LEVELS = {"half_open": logging.INFO, "resting": logging.INFO, "extended": logging.DEBUG}
+_LOG_LEVELS = {
+    **dict.fromkeys(("half_open", "resting", "doubted", "trusted", "reloaded"), logging.INFO),
+    "extended": logging.DEBUG,
+}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

@@ -19,7 +19,7 @@ def fallback_for(call: Call, failure: Failure) -> Call | None:
     """The fallback call, if there is one and the fault table allows it."""
     partition, options = call.partition, call.options
     target = options.fallback or partition.settings.fallback
-    if target is None or partition.observing or options.peer is not None or options.replay:
+    if target is None or partition.observing or options.peer is not None:
         return None
     if not (failure.fault.falls_back and safe_to_repeat(call, failure)):
         return None

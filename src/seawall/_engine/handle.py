@@ -14,8 +14,10 @@ from seawall._config.values import Url, parse_duration
 from seawall._content.contract import Contract
 from seawall._engine import path
 from seawall._engine.call import NO_OPTIONS, Call, Options
+from seawall._engine.direct import call_async
 from seawall._engine.kinds import (
     ASYNC,
+    GUARD_OPTIONS,
     GUARDED_BY,
     STREAM,
     SYNC,
@@ -115,6 +117,8 @@ class Dependency:
 
         Raises the function's own exception unchanged, or a `SeawallError`.
         """
+        if kind_of(fn) is ASYNC:
+            return await call_async(self._partition, self._options, fn, a, k)
         call = Call(self._partition, self._options, fn, a, k, _call_kind(fn))
         await path.run(call)
         return call.result()
@@ -193,9 +197,7 @@ def guarded(partition: Partition, options: Options, fn: F) -> F:
         raise refuse_generator(kind)
 
     async def guard_async(*args: Any, **kwargs: Any) -> Any:
-        call = Call(partition, options, fn, args, kwargs)
-        await path.run(call)
-        return call.value if call.failure is None else call.result()
+        return await call_async(partition, options, fn, args, kwargs)
 
     async def guard_stream(*args: Any, **kwargs: Any) -> AsyncGenerator[Any, None]:
         async with aclosing(handle.stream(fn, *args, **kwargs)) as items:
@@ -208,6 +210,7 @@ def guarded(partition: Partition, options: Options, fn: F) -> F:
     wrappers: dict[str, Any] = {ASYNC: guard_async, STREAM: guard_stream, SYNC: guard_sync}
     wrapper = functools.wraps(fn)(wrappers[kind])
     setattr(wrapper, GUARDED_BY, partition)
+    setattr(wrapper, GUARD_OPTIONS, options)
     if len(partition.functions) < _MAX_GUARDED:
         name = f"{getattr(fn, '__module__', '')}.{getattr(fn, '__qualname__', type(fn))}"
         partition.functions[name] = (options.skill, fn)

@@ -10,6 +10,7 @@ from seawall._engine.kinds import STREAM
 from seawall._engine.once import admit, run_once
 from seawall._engine.retries import pay_for_repeat
 from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Executed
 
 if TYPE_CHECKING:
     from seawall._engine.call import Call
@@ -28,11 +29,14 @@ async def hedged(call: Call, first: Attempt) -> Failure | None:
         done, _ = await asyncio.wait(racing, timeout=after)
         if not done and (second := _second_slot(call, first)) is not None:
             _start(call, second, racing)
-        while True:
+        failures: list[Failure] = []
+        while racing:
             done, racing = await asyncio.wait(racing, return_when=asyncio.FIRST_COMPLETED)
-            failures = [task.result() for task in done]
-            if None in failures or not racing:
-                return None if None in failures else failures[0]
+            for task in done:
+                if (failure := task.result()) is None:
+                    return None
+                failures.append(failure)
+        return min(failures, key=lambda failure: failure.executed is Executed.NO)
     except asyncio.CancelledError:
         # The caller of an ordinary call waits for its clean-up, and so does this one.
         losers, racing = racing, set()

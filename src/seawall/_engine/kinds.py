@@ -11,6 +11,9 @@ ASYNC, SYNC, STREAM, SYNC_STREAM = "async", "sync", "stream", "sync stream"
 #: Set on what `guard` returns: the dependency that it guards.
 GUARDED_BY = "__seawall_partition__"
 
+#: Also set there: the guard's options.
+GUARD_OPTIONS = "__seawall_options__"
+
 _COROUTINE = inspect.CO_COROUTINE
 
 

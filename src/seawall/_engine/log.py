@@ -5,18 +5,13 @@ import threading
 import time
 from collections import deque
 
+from seawall._content.quoting import printable
+
 MAX_PENDING = 1_000
 #: While handlers keep up, the caller gives them this long, so lines stay in step with its own.
 _PATIENCE = 0.02
 
 logger = logging.getLogger("seawall")
-
-
-def printable(text: str) -> str:
-    """`text` on one line, with control and invisible characters escaped."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 class Log:

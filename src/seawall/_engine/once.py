@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from types import AsyncGeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -46,7 +47,8 @@ async def run_once(call: Call, attempt: Attempt) -> Failure | None:
     value: Any = None
     try:
         if not call.blocking:
-            attempt.arm(attempt.cut_at, attempt.started)
+            due = attempt.next_item_due(attempt.started) if call.kind is STREAM else attempt.cut_at
+            attempt.arm(math.inf if partition.observing else due, attempt.started, call.clock)
         try:
             if partition.around is not None:
                 value = await partition.around(attempt, execute)
@@ -57,10 +59,6 @@ async def run_once(call: Call, attempt: Attempt) -> Failure | None:
         finally:
             if not call.blocking:
                 attempt.disarm()
-        if type(value) is AsyncGeneratorType and not attempt.deferred:
-            raise misuse(refuse_generator(STREAM))
-        if call.contract is not None and _engine_checks(call, attempt):
-            value = call.contract.check(value)
     except BaseException as raised:
         error = raised
     try:
@@ -69,6 +67,20 @@ async def run_once(call: Call, attempt: Attempt) -> Failure | None:
             SCOPE.reset(scope_token)
     except ValueError:
         pass  # The collector is closing an abandoned call, in some other context.
+    return conclude(call, attempt, value, error)
+
+
+def conclude(
+    call: Call, attempt: Attempt, value: Any, error: BaseException | None
+) -> Failure | None:
+    """Validate and record what the function returned or raised."""
+    if type(value) is AsyncGeneratorType and not attempt.deferred:
+        error = misuse(refuse_generator(STREAM))
+    elif error is None and call.contract is not None and _engine_checks(call, attempt):
+        try:
+            value = call.contract.check(value)
+        except BaseException as raised:
+            error = raised
     if error is not None or attempt.expired:
         call.last = attempt
         return attempt.settle(error)
@@ -79,7 +91,7 @@ async def run_once(call: Call, attempt: Attempt) -> Failure | None:
         attempt.detached = True
         call.attempt = attempt
     else:
-        partition.admission.finish(attempt, None, value)
+        call.partition.admission.finish(attempt, None, value)
     return None
 
 

@@ -98,8 +98,10 @@ class Partition:
         self.observing = mode == "observe"
         self.delegates = settings.delegates
         self.uses_processes = settings.isolation == "process"
-        #: Whether a call with no options and no deadline has anything to pass before admission.
-        self.is_picky = self.delegates or settings.quarantine is not None
+        #: Whether an ordinary call has nothing to pass but the router and its deadline.
+        self.is_plain = not (self.delegates or self.observing or self.uses_processes) and not any(
+            (settings.quarantine, settings.output, settings.hedge, settings.cell)
+        )
         self.rules = self._rules(Skill())
         self._skills = {pattern: self._rules(skill) for pattern, skill in settings.skill.items()}
         self.admission.update(self._configure_locked, now())

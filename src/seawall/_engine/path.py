@@ -9,12 +9,12 @@ A call with an idempotency key or a resource first waits for its turn, holding n
 
 from __future__ import annotations
 
-import math
 from collections.abc import Awaitable
+from contextlib import suppress
 
 from seawall._engine import spending
 from seawall._engine.attempt import Attempt
-from seawall._engine.call import NO_OPTIONS, Call
+from seawall._engine.call import Call
 from seawall._engine.fallback import fallback_for
 from seawall._engine.hedge import hedged
 from seawall._engine.once import admit, run_once
@@ -54,35 +54,44 @@ async def _in_order(call: Call) -> None:
 
 
 async def _walls(call: Call, is_fallback: bool = False) -> None:
-    partition = call.partition
     paid = False
-    failure: Failure | None = None
     try:
         try:
-            if call.deadline < math.inf or partition.is_picky or call.options is not NO_OPTIONS:
-                paid = _open(call, is_fallback)
-            while True:
-                ticket = partition.admission.take(call)
-                if not isinstance(ticket, Attempt) or call.gates or partition.gates:
-                    ticket = await admit(call, ticket)
-                hedges = partition.settings.hedge is not None
-                latest = await (hedged if hedges else run_once)(call, ticket)
-                if latest is None:
-                    if call.fallback is not None:
-                        _report_fallback(call, call.fallback)
-                    return
-                failure = _worst_of(latest, failure)
-                if not await pause_before_retry(call, latest):
-                    break
+            paid = _open(call, is_fallback)
+            failure = await _attempt(call)
         except Failure as refused:
-            # When a retry is refused, the failure that called for it is the one to report.
-            failure = failure or refused
-        call.failure = failure
-        _count(call, failure)
-        await _fall_back(call, failure)
+            failure = refused
+        if failure is not None or call.fallback is not None:
+            await resume(call, failure)
     finally:
         if paid and not call.attempts:
             call.budget.refund_delegation()
+
+
+async def _attempt(call: Call) -> Failure | None:
+    """Step 2. A refusal is raised; the failure of work that started is returned."""
+    partition = call.partition
+    ticket = partition.admission.take(call)
+    if not isinstance(ticket, Attempt) or call.gates or partition.gates:
+        ticket = await admit(call, ticket)
+    return await (run_once if partition.settings.hedge is None else hedged)(call, ticket)
+
+
+async def resume(call: Call, failure: Failure | None) -> None:
+    """Step 3: what follows the first attempt or refusal."""
+    # When a retry is refused, the failure that called for it is the one to report.
+    with suppress(Failure):
+        while failure is not None and await pause_before_retry(call, failure):
+            latest = await _attempt(call)
+            failure = None if latest is None else _worst_of(latest, failure)
+    if failure is not None:
+        call.failure = failure
+        _count(call, failure)
+        await _fall_back(call, failure)
+    if call.fallback is not None:
+        # An answer built on a degraded one is degraded too.
+        for trail in call.trails():
+            trail.fallback = call.fallback
 
 
 def _open(call: Call, is_fallback: bool) -> bool:
@@ -102,9 +111,9 @@ def _open(call: Call, is_fallback: bool) -> bool:
     return False
 
 
-def _worst_of(latest: Failure, earlier: Failure | None) -> Failure:
+def _worst_of(latest: Failure, earlier: Failure) -> Failure:
     """The last failure, which cannot say that nothing ran if an earlier attempt may have."""
-    if earlier is not None and latest.executed is Executed.NO:
+    if latest.executed is Executed.NO:
         latest.executed = earlier.executed
     return latest
 
@@ -127,8 +136,10 @@ async def _fall_back(call: Call, failure: Failure) -> None:
     other = fallback_for(call, failure)
     if other is None:
         return
-    await _walls(other, True)
-    call.attempts += other.attempts
+    try:
+        await _walls(other, True)
+    finally:
+        call.attempts += other.attempts
     if other.failure is not None:
         _worst_of(failure, other.failure)
         return
@@ -138,10 +149,3 @@ async def _fall_back(call: Call, failure: Failure) -> None:
     with call.partition.admission.lock:
         call.partition.counters.fallbacks += 1
     call.partition.emit("fallback", status=failure.status, ref=target, tenant=call.tenant)
-    _report_fallback(call, call.fallback)
-
-
-def _report_fallback(call: Call, tag: Fallback) -> None:
-    """An answer built on a degraded one is degraded too."""
-    for trail in call.trails():
-        trail.fallback = tag

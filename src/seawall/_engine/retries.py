@@ -46,7 +46,7 @@ async def pause_before_retry(call: Call, failure: Failure) -> bool:
 
 def _delay(call: Call, failure: Failure) -> float | None:
     partition, last = call.partition, call.last
-    rules = None if call.options.replay else partition.settings.retry
+    rules = partition.settings.retry
     if rules is None or last is None or partition.observing or call.attempts >= rules.attempts:
         return None
     if not (failure.fault.retried and safe_to_repeat(call, failure)):

@@ -60,7 +60,7 @@ class Screens:
 
     def check(self, call: Call) -> None:
         """Raise the refusal for a held input, and steer a suspect away from where it failed."""
-        quarantine = None if call.options.replay else self.quarantine
+        quarantine = self.quarantine
         loop_guard = self.loop_guard if call.options.from_model else None
         if not (quarantine or loop_guard) or (mark := input_fingerprint(call)) is None:
             return

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from seawall._policy.counters import Counters
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Status
+from seawall._policy.peer import Peer
 from seawall._policy.routing import Router
 
 if TYPE_CHECKING:
@@ -19,21 +21,17 @@ def record(router: Router, attempt: Attempt, failure: Failure | None, now: float
     latency = now - attempt.started
     if attempt.detached:
         call.failure = failure
-    if attempt.borrowed is not None and is_echo(attempt, failure):
-        router.no_verdict(peer, attempt.epoch, Fault.NESTED, latency, now)
-        return
     if attempt.lender is not None:
         attempt.lender.borrowed = call
+    if attempt.borrowed is not None and is_echo(attempt, failure):
+        _tell_router(router, attempt, Fault.NESTED, latency, now)
+        return
     if failure is not None:
         _record_failure(router, attempt, failure, latency, now)
         return
     if attempt.answered_at is not None:
         latency = attempt.answered_at - attempt.started
-    partition.counters.calls.ok += 1
-    peer.attempts.ok += 1
-    peer.latency.add(latency)
-    if peer.rests.unsettled:
-        peer.rests.served(call.tenant, now)
+    count_success(partition.counters, peer, call.tenant, latency, now)
     if call.marks is not None:
         partition.screens.succeeded(attempt)
     if partition.observing and now > attempt.cut_at:
@@ -41,6 +39,16 @@ def record(router: Router, attempt: Attempt, failure: Failure | None, now: float
         _tell_router(router, attempt, attempt.timed_out().fault, latency, now)
     else:
         router.succeeded(peer, attempt.epoch, latency, now)
+
+
+def count_success(
+    counters: Counters, peer: Peer, tenant: str | None, latency: float, now: float
+) -> None:
+    counters.calls.ok += 1
+    peer.attempts.ok += 1
+    peer.latency.add(latency)
+    if peer.rests.unsettled:
+        peer.rests.served(tenant, now)
 
 
 def is_echo(attempt: Attempt, failure: Failure | None) -> bool:
@@ -51,7 +59,11 @@ def is_echo(attempt: Attempt, failure: Failure | None) -> bool:
     if failure is None or failure.fault in (Fault.NESTED, Fault.NESTED_FINAL):
         return True
     earlier = inner.failure
-    return earlier is not None and earlier.status is failure.status is Status.TIMEOUT
+    if earlier is None:
+        return False
+    # A client may hand a 503 to the function as a response, which then raises it in its turn.
+    same_code = earlier.code is not None and earlier.code == failure.code
+    return same_code or earlier.status is failure.status is Status.TIMEOUT
 
 
 def _record_failure(

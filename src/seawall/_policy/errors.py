@@ -25,7 +25,11 @@ class SeawallError(Exception):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The outcome points back at this error, so it is restored as state, after the error exists.
-        return Exception.__new__, (type(self),), self.__dict__
+        return _blank, (type(self),), self.__dict__
+
+
+def _blank(kind: type[SeawallError]) -> SeawallError:
+    return kind.__new__(kind)
 
 
 class Busy(SeawallError):

@@ -1,0 +1,36 @@
+import inspect
+import os
+
+import pytest
+
+import seawall.testing
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "virtual: run this async test on virtual time")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector, name, obj):
+    """Turn async tests marked `virtual` into plain ones before pytest-asyncio sees them."""
+    marks = [*getattr(obj, "pytestmark", []), *collector.iter_markers()]
+    if not (name.startswith("test") and inspect.iscoroutinefunction(obj)):
+        return None
+    if not any(mark.name == "virtual" for mark in marks):
+        return None
+
+    def on_virtual_time(*args, **kwargs):
+        seawall.testing.run(obj(*args, **kwargs))
+
+    on_virtual_time.__dict__.update(obj.__dict__, __signature__=inspect.signature(obj))
+    setattr(collector.obj, name, on_virtual_time)
+    return list(collector._genfunctions(name, on_virtual_time))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome = "failed"
+        report.longrepr = f"in CI a skip is a failure: {report.longrepr}"
+    return report

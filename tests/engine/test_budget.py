@@ -1,0 +1,181 @@
+import asyncio
+
+import pytest
+
+import seawall
+from seawall import Seawall
+from tests.engine.helpers import Backend, assert_quiet, clock, fail, hang, ok, start, wall_with
+
+pytestmark = pytest.mark.virtual
+
+
+async def remaining():
+    return seawall.current().remaining
+
+
+@pytest.mark.parametrize(("seconds", "hops"), [(6, [5.7, 5.4]), (1, [0.9, 0.81])])
+async def test_each_hop_keeps_a_reserve(seconds, hops):
+    wall = Seawall()
+
+    async def outer():
+        return [await remaining(), await wall["inner"].call(remaining)]
+
+    with wall.budget(seconds=seconds):
+        assert await wall["outer"].call(outer) == pytest.approx(hops)
+
+
+async def test_a_nested_budget_only_tightens():
+    wall = Seawall()
+    with wall.budget(seconds=6), wall.budget(seconds=60):
+        assert await wall["d"].call(remaining) == pytest.approx(5.7)
+
+
+async def test_a_spent_budget_refuses():
+    wall, backend = Seawall(), Backend()
+    with wall.budget(seconds=1):
+        await asyncio.sleep(1)
+        with pytest.raises(seawall.BudgetExhausted):
+            await wall["d"].call(backend)
+    assert backend.calls == 0
+
+
+@pytest.mark.parametrize(("depth", "reached"), [(None, 8), (2, 2), (12, 12), (0, 0)])
+async def test_a_cycle_of_delegations_ends(depth, reached):
+    wall, levels = wall_with(delegation=True, slots=1), []
+
+    @wall.guard("d")
+    async def agent():
+        levels.append(1)
+        await agent()
+
+    with wall.budget(depth=depth), pytest.raises(seawall.BudgetExhausted):
+        await agent()
+    assert len(levels) == reached
+    assert wall.status()["d"].breaker == "closed"
+
+
+async def test_fan_out_is_per_node_and_parallel_children_cannot_overspend():
+    wall, leaf = Seawall({"defaults": {"delegation": True}}), Backend(seconds=1)
+
+    async def node():
+        await asyncio.gather(*(wall["leaf"].attempt(leaf) for _ in range(9)))
+
+    with wall.budget(fanout=3):
+        outcomes = await asyncio.gather(*(wall["node"].attempt(node) for _ in range(9)))
+    assert [out.status for out in outcomes] == ["ok"] * 3 + ["budget_exhausted"] * 6
+    assert leaf.calls == 9
+
+
+async def test_tools_retries_and_fallbacks_spend_no_fan_out():
+    agent = {"delegation": True, "idempotent": True}
+    wall = Seawall({"dependency": {"a": agent | {"fallback": "b"}, "b": agent}})
+    with wall.budget(fanout=2):
+        await wall["tool"].call(ok)
+        assert (await wall["a"].attempt(Backend(*[ConnectionError] * 3))).fallback
+        assert (await wall["b"].attempt(ok)).ok
+        assert (await wall["b"].attempt(ok)).status == "budget_exhausted"
+
+
+async def test_the_timeout_cuts_and_waits_for_clean_up():
+    wall, before = wall_with(timeout=2), clock()
+
+    async def slow_to_stop():
+        try:
+            await hang()
+        finally:
+            await asyncio.sleep(1)
+
+    with pytest.raises(TimeoutError) as raised:
+        await wall["d"].call(slow_to_stop)
+    assert isinstance(raised.value, seawall.DeadlineExceeded)
+    assert (raised.value.outcome.executed, clock() - before) == ("unknown", 3)
+    assert asyncio.current_task().cancelling() == 0
+
+
+async def test_timeouts_can_be_set_per_skill_and_per_call():
+    dependency = wall_with(timeout=1, skill={"report_*": {"timeout": 9}})["d"]
+    assert await dependency.options(skill="report_pdf").call(remaining) == 9
+    assert await dependency.options(skill="other").call(remaining) == 1
+    assert await dependency.options(timeout="4 s").call(remaining) == 4
+
+
+@pytest.mark.parametrize("ending", [None, ConnectionError])
+async def test_swallowing_the_deadline_does_not_hide_it(ending):
+    async def swallows():
+        try:
+            await hang()
+        except asyncio.CancelledError:
+            return ending and await fail(ending)
+
+    assert (await wall_with(timeout=1)["d"].attempt(swallows)).status == "timeout"
+
+
+async def test_a_cancel_turned_into_an_error_still_cancels():
+    wall, calls = wall_with(idempotent=True), []
+
+    async def converts():
+        calls.append(1)
+        try:
+            await hang()
+        except asyncio.CancelledError:
+            raise ConnectionError from None
+
+    (task,) = await start(wall["d"].attempt(converts))
+    task.cancel()
+    await asyncio.wait([task])
+    assert (task.cancelled(), len(calls)) == (True, 1)
+
+
+async def test_a_cancel_in_the_same_tick_as_the_deadline_wins():
+    wall = wall_with(timeout=1)
+    with pytest.raises(TimeoutError) as raised:
+        async with asyncio.timeout(1):
+            await wall["d"].attempt(hang)
+    assert not isinstance(raised.value, seawall.SeawallError)
+    assert_quiet(wall)
+
+
+async def test_a_failing_task_group_is_a_failure_and_no_cancel():
+    async def group():
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(Backend(ValueError, seconds=1)())
+            tasks.create_task(hang())
+
+    assert isinstance((await Seawall()["d"].attempt(group)).error, ExceptionGroup)
+
+
+async def test_a_task_that_outlives_its_call_is_free_of_its_deadline():
+    wall = wall_with(timeout=1)
+
+    async def later():
+        await asyncio.sleep(5)
+        return await wall["other"].call(ok)
+
+    async def spawns():
+        return [asyncio.create_task(later())]
+
+    (task,) = await wall["d"].call(spawns)
+    assert await task == "ok"
+
+
+async def test_many_deadlines_share_one_timer_which_then_goes():
+    wall, loop = wall_with(slots=500), asyncio.get_running_loop()
+
+    def timers():
+        return [timer for timer in loop._scheduled if not timer.cancelled()]
+
+    async def cut_after(seconds):
+        before = clock()
+        await wall["d"].options(timeout=seconds).attempt(asyncio.Event().wait)
+        return clock() - before
+
+    limits = [(number * 37 % 100 + 1) / 10 for number in range(100)]
+    tasks = await start(*map(cut_after, limits))
+    assert len(timers()) == 1
+    assert await asyncio.gather(*tasks) == pytest.approx(limits, abs=1e-5)
+    assert timers() == []
+
+
+async def test_bad_limits_are_named():
+    with pytest.raises(ValueError, match="depth"):
+        Seawall().budget(depth=-1)

@@ -1,0 +1,80 @@
+import asyncio
+
+import pytest
+
+import seawall
+from seawall import Seawall
+from tests.engine.helpers import Backend, fail, hang, ok, start, wall_with
+
+pytestmark = pytest.mark.virtual
+
+A, B = "http://127.0.0.1:1", "http://127.0.0.1:2"
+
+
+async def cached(*_):
+    return "cached"
+
+
+async def test_another_dependency_serves_through_its_own_walls():
+    first = {"peers": A, "fallback": "basic", "slots": 1, "queue": 0}
+    wall = Seawall({"dependency": {"d": first, "basic": {"peers": B, "slots": 1, "queue": 0}}})
+
+    async def ask():
+        await asyncio.sleep(1)
+        return seawall.current().peer
+
+    own, stand_in, refused = await asyncio.gather(*(wall["d"].attempt(ask) for _ in range(3)))
+    assert (own.value, own.fallback) == (A, None)
+    assert (stand_in.value, stand_in.fallback) == (B, seawall.Fallback("d", "basic", "busy"))
+    assert "degraded" in stand_in.for_model()["detail"]
+    assert (refused.status, refused.dependency) == ("busy", "d")
+
+
+async def test_the_function_guarded_by_the_fallback_dependency_runs():
+    wall = Seawall({"dependency": {"d": {"fallback": "basic", "idempotent": True}, "basic": {}}})
+    wall.guard("basic")(cached)
+    assert await wall.guard("d")(fail)(ValueError) == "cached"
+
+
+@pytest.mark.parametrize("fallback", [cached, lambda *_: "cached"])
+async def test_a_function_serves_and_is_tagged_with_the_reason(fallback):
+    out = await wall_with(timeout=1, idempotent=True)["d"].options(fallback=fallback).attempt(hang)
+    assert (out.value, out.fallback.reason) == ("cached", "timeout")
+
+
+@pytest.mark.parametrize(
+    ("error", "idempotent", "served"),
+    [
+        (ConnectionError(), False, False),
+        (seawall.Transient(executed="no"), False, True),
+        (ValueError(), True, True),
+        (seawall.Permanent(), True, False),
+    ],
+)
+async def test_it_serves_only_when_safe(error, idempotent, served):
+    out = await wall_with(fallback=cached, idempotent=idempotent)["d"].attempt(fail, error)
+    assert out.ok is served
+
+
+async def test_it_does_not_serve_a_spent_budget_or_a_cancel():
+    backend = Backend()
+    wall = wall_with(fallback=backend, idempotent=True)
+    with wall.budget(seconds=0):
+        assert (await wall["d"].attempt(ok)).status == "budget_exhausted"
+    (task,) = await start(wall["d"].call(hang))
+    task.cancel()
+    await asyncio.wait([task])
+    assert backend.calls == 0
+
+
+async def test_a_write_that_the_fallback_may_have_made_is_reported():
+    wall = wall_with(slots=1, queue=0, fallback=Backend(ConnectionError))
+    await start(wall["d"].call(hang))
+    out = await wall["d"].attempt(ok)
+    assert (out.status, out.executed) == ("busy", "unknown")
+
+
+async def test_an_answer_built_on_a_degraded_one_is_tagged():
+    wall = wall_with(fallback=cached, idempotent=True)
+    out = await wall["outer"].attempt(wall["d"].call, fail, ValueError)
+    assert (out.value, out.fallback.source) == ("cached", "d")

@@ -1,0 +1,95 @@
+import asyncio
+import json
+
+import pytest
+
+import seawall
+from seawall import Seawall
+from tests.engine.helpers import Backend, assert_quiet, clock, fail, hang, ok, settle, start
+
+pytestmark = pytest.mark.virtual
+
+PLAN = {"plan": {"trip": {"budget": {"seconds": 6}, "essential": ["flights"]}}}
+
+
+def branches(wall, **functions):
+    return {name: lambda n=name, f=fn: wall[n].call(f) for name, fn in functions.items()}
+
+
+async def test_a_supplementary_gap_is_named_within_the_budget():
+    wall, before = Seawall(PLAN), clock()
+    secret = Backend(ValueError("secret text"))
+    trip = await wall.gather(branches(wall, flights=ok, hotels=hang, fx=secret), plan="trip")
+    assert clock() - before == pytest.approx(5.7)
+    assert trip.values == {"flights": "ok"}
+    assert {name: out.status for name, out in trip.missing.items()} == {
+        "hotels": "timeout",
+        "fx": "failed",
+    }
+    assert "hotels part is missing" in trip.for_model()["detail"]
+    assert "secret" not in json.dumps(trip.for_model())
+
+
+async def test_an_essential_failure_cancels_the_siblings_and_fails_the_whole():
+    wall, hotels, before = Seawall(PLAN), Backend(seconds=5), clock()
+    flights = Backend(ValueError, seconds=1)
+    with pytest.raises(ValueError, match="essential"):
+        await wall.gather(branches(wall, flights=flights, hotels=hotels), plan="trip")
+    assert (clock() - before, hotels.running) == (1, 0)
+    assert_quiet(wall)
+
+
+async def test_an_unguarded_essential_branch_is_cut_too():
+    with pytest.raises(seawall.DeadlineExceeded):
+        await Seawall().gather({"a": hang}, essential=["a"], budget={"seconds": 1})
+
+
+async def test_it_returns_on_time_though_a_branch_is_slow_to_clean_up():
+    wall, before = Seawall(), clock()
+
+    async def stubborn():
+        try:
+            await hang()
+        finally:
+            await asyncio.sleep(30)
+
+    result = await wall.gather({"a": stubborn, "b": ok}, budget={"seconds": 2})
+    assert clock() - before < 2
+    assert list(result.missing) == ["a"]
+
+
+async def test_a_fallback_anywhere_in_a_branch_shows():
+    wall = Seawall({"dependency": {"deep": {"fallback": lambda: "old", "idempotent": True}}})
+
+    async def degraded():
+        return (await asyncio.gather(wall["deep"].call(Backend(ValueError))))[0]
+
+    result = await wall.gather({"a": degraded, "b": ok})
+    assert (result.values["a"], list(result.degraded)) == ("old", ["a"])
+    assert "degraded" in result.for_model()["detail"]
+
+
+async def test_a_branch_may_return_an_outcome():
+    wall = Seawall()
+    result = await wall.gather(
+        {"a": lambda: wall["a"].attempt(ok), "b": lambda: wall["b"].attempt(fail)}
+    )
+    assert (result.values, list(result.missing)) == ({"a": "ok"}, ["b"])
+
+
+async def test_cancelling_it_cancels_the_branches():
+    wall = Seawall()
+    (task,) = await start(wall.gather(branches(wall, a=hang, b=hang)))
+    task.cancel()
+    await asyncio.wait([task])
+    await settle()
+    assert task.cancelled()
+    assert_quiet(wall)
+
+
+async def test_misspelt_names_are_refused():
+    wall = Seawall(PLAN)
+    with pytest.raises(ValueError, match="did you mean 'trip'"):
+        await wall.gather({"flights": ok}, plan="trips")
+    with pytest.raises(ValueError, match="did you mean 'flight'"):
+        await wall.gather({"flight": ok}, plan="trip")

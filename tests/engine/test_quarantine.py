@@ -1,0 +1,112 @@
+import asyncio
+from collections import Counter
+
+import pytest
+
+import seawall
+from seawall._policy.fingerprint import fingerprint
+from tests.engine.helpers import wall_with
+
+pytestmark = pytest.mark.virtual
+
+PEERS = [f"http://127.0.0.1:{port}" for port in (1, 2, 3)]
+
+
+class Service:
+    def __init__(self, error=ConnectionError):
+        self.runs, self.down, self.error = Counter(), set(), error
+
+    async def __call__(self, text):
+        self.runs[text] += 1
+        await asyncio.sleep(0.1)
+        if text.startswith("poison") or seawall.current().peer in self.down:
+            raise self.error
+
+
+async def alternate(wall, service, times, text="poison"):
+    for number in range(times):
+        out = await wall["d"].attempt(service, text)
+        assert (await wall["d"].attempt(service, f"good {number}")).ok
+    return out
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+@pytest.mark.parametrize("peers", [PEERS, []])
+async def test_a_poison_input_runs_three_times_while_good_ones_flow(peers, idempotent):
+    wall, service = wall_with(peers=peers, quarantine=True, idempotent=idempotent), Service()
+    out = await alternate(wall, service, 100)
+    assert (service.runs["poison"], out.status, out.executed) == (3, "quarantined", "no")
+    await asyncio.sleep(3600)
+    await wall["d"].attempt(service, "poison")
+    assert service.runs["poison"] > 3
+
+
+async def test_it_is_off_unless_configured():
+    service = Service()
+    await alternate(wall_with(breaker=False), service, 10)
+    assert service.runs["poison"] == 10
+
+
+@pytest.mark.parametrize("inputs", [1, 2, 10])
+async def test_an_outage_condemns_nothing(inputs):
+    wall, service = wall_with(peers=PEERS, quarantine=True, breaker=False), Service()
+    await wall["d"].call(service, "warm")
+    service.down = set(PEERS)
+    for number in range(60):
+        assert (await wall["d"].attempt(service, str(number % inputs))).status == "failed"
+    service.down = set()
+    await wall["d"].call(service, "warm")
+    for number in range(inputs):
+        assert (await wall["d"].attempt(service, str(number))).ok
+
+
+async def test_one_dead_peer_condemns_nothing():
+    wall, service = wall_with(peers=PEERS[:2], quarantine=True, breaker=False), Service()
+    service.down = {PEERS[0]}
+    outcomes = [await wall["d"].attempt(service, str(number % 2)) for number in range(200)]
+    assert "quarantined" not in {out.status for out in outcomes}
+
+
+async def test_one_input_repeated_does_not_open_the_breaker():
+    wall, service = wall_with(quarantine=True), Service()
+    for _ in range(50):
+        await wall["d"].attempt(service, "poison")
+    assert (await wall["d"].attempt(service, "good")).ok
+
+
+async def test_failures_spread_beyond_the_window_do_not_add_up():
+    wall, service = wall_with(quarantine=True), Service()
+    for _ in range(6):
+        assert (await alternate(wall, service, 1)).status == "failed"
+        await asyncio.sleep(400)
+
+
+async def test_only_faults_blamed_on_the_input_count():
+    wall, service = wall_with(quarantine=True), Service(seawall.Permanent)
+    assert (await alternate(wall, service, 10)).status == "failed"
+
+
+async def test_a_hold_is_for_one_tenant_and_skill():
+    wall, service = wall_with(quarantine=True), Service()
+    with wall.tenant("a"):
+        assert (await alternate(wall, service, 4)).status == "quarantined"
+        assert (await wall["d"].options(skill="s").attempt(service, "poison")).status == "failed"
+    with wall.tenant("b"):
+        assert (await wall["d"].attempt(service, "poison")).status == "failed"
+
+
+def test_fingerprints_ignore_form_but_not_content():
+    one = {"q": "café  au\nlait ", "n": 3, "messageId": "1"}
+    other = {"messageId": "2", "n": 3.0, "q": "cafe\N{COMBINING ACUTE ACCENT} au lait"}
+    assert fingerprint(one) == fingerprint(other)
+    assert fingerprint(one, exact=True) != fingerprint(other, exact=True)
+    different = [one, one | {"n": 4}, ["a", "b"], ["ab"], [["a"], "b"], "3", 3, True, 1, None]
+    assert len(set(map(fingerprint, different))) == len(different)
+
+
+def test_a_fingerprint_survives_cycles_and_depth():
+    cycle, deep = [], []
+    cycle.append(cycle)
+    for _ in range(5_000):
+        deep = [deep]
+    assert fingerprint(cycle) != fingerprint(deep)

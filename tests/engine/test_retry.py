@@ -1,0 +1,187 @@
+import asyncio
+from itertools import pairwise
+
+import pytest
+
+import seawall
+from seawall import Seawall
+from tests.engine.helpers import Backend, clock, fail, hang, ok, wall_with
+
+pytestmark = pytest.mark.virtual
+
+A, B = "http://127.0.0.1:1", "http://127.0.0.1:2"
+
+
+@pytest.mark.parametrize(
+    ("error", "idempotent", "calls", "executed"),
+    [
+        (ConnectionError(), True, 3, "unknown"),
+        (TimeoutError(), True, 3, "unknown"),
+        (seawall.Transient(), True, 3, "unknown"),
+        (seawall.Transient(executed="no"), False, 3, "no"),
+        (seawall.RateLimited(executed="no"), False, 3, "no"),
+        (ConnectionError(), False, 1, "unknown"),
+        (ConnectionRefusedError(), False, 1, "unknown"),
+        (seawall.RateLimited(), False, 1, "unknown"),
+        (ValueError(), True, 1, "unknown"),
+        (seawall.Permanent(executed="no"), True, 1, "no"),
+    ],
+)
+async def test_only_safe_work_is_repeated(error, idempotent, calls, executed):
+    backend = Backend(*[error] * 9)
+    out = await wall_with(idempotent=idempotent)["d"].attempt(backend)
+    assert (backend.calls, out.executed, out.error) == (calls, executed, error)
+
+
+async def test_a_key_does_not_make_a_call_idempotent():
+    backend = Backend(ConnectionError)
+    await wall_with()["d"].options(key="k").attempt(backend)
+    assert backend.calls == 1
+
+
+async def test_back_off_doubles_with_jitter_and_holds_no_slot():
+    wall = wall_with(idempotent=True, slots=1, retry={"attempts": 4, "max": 3})
+    backend = Backend(*[ConnectionError] * 3)
+    task = asyncio.create_task(wall["d"].call(backend))
+    await asyncio.sleep(0.1)
+    assert wall.status()["d"].in_flight == 0
+    assert await task == "ok"
+    gaps = [later - earlier for earlier, later in pairwise(backend.times)]
+    assert all(most / 2 <= gap < most for gap, most in zip(gaps, (1, 2, 3), strict=True))
+
+
+async def test_no_retry_runs_past_the_deadline():
+    wall, backend, before = wall_with(idempotent=True), Backend(ConnectionError), clock()
+    with wall.budget(seconds=0.4), pytest.raises(ConnectionError):
+        await wall["d"].call(backend)
+    assert (backend.calls, clock()) == (1, before)
+
+
+async def test_the_key_is_the_same_on_every_attempt():
+    seen = []
+
+    async def flaky():
+        seen.append((seawall.current().attempt, seawall.current().key))
+        raise ConnectionError
+
+    await wall_with(idempotent=True)["d"].attempt(flaky)
+    assert seen == [(number, seen[0][1]) for number in (1, 2, 3)]
+
+
+async def test_the_bucket_keeps_retries_a_share_of_traffic():
+    wall, backend = wall_with(idempotent=True, breaker=False), Backend(*[ConnectionError] * 9999)
+    tasks = []
+    for _ in range(500):
+        tasks.append(asyncio.create_task(wall["d"].attempt(backend)))
+        await asyncio.sleep(0.01)
+    await asyncio.gather(*tasks)
+    assert 550 < backend.calls < 620
+
+
+async def test_the_bucket_lets_rare_calls_retry():
+    wall = wall_with(idempotent=True, breaker=False)
+    for _ in range(50):
+        assert await wall["d"].call(Backend(ConnectionError, ConnectionError)) == "ok"
+        await asyncio.sleep(60)
+
+
+@pytest.mark.parametrize("rewraps", [False, True])
+@pytest.mark.parametrize("names", ["abc", "aaa"])
+@pytest.mark.parametrize(("retries", "calls"), [(None, 3), (1, 2), (0, 1)])
+async def test_three_layers_do_not_multiply(retries, calls, names, rewraps):
+    wall = Seawall({"defaults": {"idempotent": True}})
+    backend = Backend(*[ConnectionError] * 99)
+
+    async def layer(depth):
+        inner = (backend,) if depth == 2 else (layer, depth + 1)
+        if not rewraps:
+            return await wall[names[depth]].call(*inner)
+        await wall[names[depth]].attempt(*inner)
+        raise seawall.Transient
+
+    with wall.budget(retries=retries), pytest.raises((ConnectionError, seawall.Transient)):
+        await layer(0)
+    assert backend.calls == calls
+
+
+async def test_an_earlier_unknown_is_never_reported_as_not_executed():
+    backend = Backend(ConnectionError, *[seawall.Transient(executed="no")] * 2)
+    assert (await wall_with(idempotent=True)["d"].attempt(backend)).executed == "unknown"
+
+
+async def test_a_timeout_is_retried():
+    wall = wall_with(idempotent=True, timeout=1)
+
+    async def slow_once():
+        return await (hang() if seawall.current().attempt == 1 else ok())
+
+    assert await wall["d"].call(slow_once) == "ok"
+
+
+async def test_an_unsent_call_goes_straight_to_another_peer():
+    wall, seen, before = wall_with(idempotent=True, peers=[A, B]), [], clock()
+
+    async def first_refuses():
+        seen.append(seawall.current().peer)
+        if len(seen) == 1:
+            raise ConnectionRefusedError
+
+    await wall["d"].call(first_refuses)
+    assert (sorted(seen), clock()) == ([A, B], before)
+
+
+async def test_a_throttled_peer_rests_for_as_long_as_it_asks():
+    wall = wall_with()
+    out = await wall["d"].attempt(fail, seawall.RateLimited(retry_after=7))
+    assert (out.status, out.retry_after_ms) == ("throttled", 7000)
+    await asyncio.sleep(3)
+    with pytest.raises(seawall.Throttled) as refused:
+        await wall["d"].call(ok)
+    assert refused.value.outcome.retry_after_ms == 4000
+    await asyncio.sleep(4)
+    assert await wall["d"].call(ok) == "ok"
+
+
+async def test_a_rest_doubles_without_retry_after_and_is_capped_with_it():
+    wall, rests = wall_with(), []
+    for error in [seawall.RateLimited()] * 7 + [seawall.RateLimited(retry_after=9999)]:
+        rests.append((await wall["d"].attempt(fail, error)).retry_after_ms // 1000)
+        await asyncio.sleep(rests[-1])
+    assert rests == [1, 2, 4, 8, 16, 30, 30, 60]
+    assert wall.status()["d"].breaker == "closed"
+
+
+async def test_a_retry_waits_out_the_rest():
+    backend = Backend(seawall.RateLimited(retry_after=5, executed="no"))
+    assert await wall_with()["d"].call(backend) == "ok"
+    assert 5 <= backend.times[1] - backend.times[0] < 5.5
+
+
+async def test_own_codes_reclassify_an_error():
+    class Coded(Exception):
+        code = "UPSTREAM_TIMEOUT"
+
+    wall = wall_with(idempotent=True, errors={"transient": ["UPSTREAM_TIMEOUT"]})
+    assert await wall["d"].call(Backend(Coded)) == "ok"
+
+
+@pytest.mark.parametrize(("idempotent", "took"), [(True, 3), (False, 50)])
+async def test_a_hedge_races_another_peer_and_the_loser_is_cancelled(idempotent, took):
+    wall = wall_with(idempotent=idempotent, peers=[A, B], hedge={"after": 2})
+    peers, before = [], clock()
+
+    async def first_is_slow():
+        peers.append(seawall.current().peer)
+        await asyncio.sleep(50 if len(peers) == 1 else 1)
+
+    await wall["d"].call(first_is_slow)
+    assert (clock() - before, len(set(peers))) == (took, 1 + idempotent)
+    await asyncio.sleep(0.01)
+    assert wall.status()["d"].in_flight == 0
+
+
+async def test_hedges_are_paid_from_the_retry_budget():
+    wall, backend = wall_with(idempotent=True, hedge={"after": 1}), Backend(seconds=5)
+    with wall.budget(retries=2):
+        await asyncio.gather(*(wall["d"].call(backend) for _ in range(10)))
+    assert (backend.calls, wall.status()["d"].hedges) == (12, 2)

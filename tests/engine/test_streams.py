@@ -1,0 +1,131 @@
+import asyncio
+from contextlib import aclosing
+
+import pytest
+
+import seawall
+from tests.engine.helpers import assert_quiet, clock, fail, ok, settle, start, wall_with
+
+pytestmark = pytest.mark.virtual
+
+
+def source(*steps, log=None):
+    """A number sleeps, an exception type is raised, and text is yielded."""
+    log = [] if log is None else log
+
+    async def stream():
+        log.append("start")
+        try:
+            for step in steps:
+                if isinstance(step, str):
+                    yield step
+                else:
+                    await (fail(step) if isinstance(step, type) else asyncio.sleep(step))
+        finally:
+            log.append("closed")
+
+    return stream
+
+
+async def drain(stream, into=None):
+    into = [] if into is None else into
+    async for item in stream:
+        into.append(item)
+    return into
+
+
+async def test_a_stream_holds_its_slot_to_the_end():
+    wall = wall_with(slots=1, queue=0)
+    stream = wall.guard("d")(source("a", 1, "b"))()
+    assert wall.status()["d"].in_flight == 0
+    assert await anext(stream) == "a"
+    assert (await wall["d"].attempt(ok)).status == "busy"
+    assert await drain(stream) == ["b"]
+    assert wall.status()["d"].outcomes["ok"] == 1
+    assert_quiet(wall)
+
+
+@pytest.mark.parametrize(
+    ("steps", "items", "took"),
+    [(("a", 1, "b", 9, "c"), 2, 3), ((9, "a"), 0, 2), (("a", 1.5) * 9, 7, 10)],
+)
+async def test_the_idle_timeout_bounds_each_gap_and_the_timeout_the_whole(steps, items, took):
+    wall, seen, log, before = wall_with(idle_timeout=2, timeout=10), [], [], clock()
+    with pytest.raises(seawall.DeadlineExceeded):
+        await drain(wall["d"].stream(source(*steps, log=log)), seen)
+    assert (len(seen), clock() - before, log[-1]) == (items, pytest.approx(took), "closed")
+    assert_quiet(wall)
+
+
+async def test_a_slow_reader_is_not_an_idle_stream():
+    async for _ in wall_with(idle_timeout=1)["d"].stream(source("a", "b")):
+        await asyncio.sleep(5)
+    assert _ == "b"
+
+
+@pytest.mark.parametrize(
+    ("steps", "starts"), [((ConnectionError,), 3), (("a", ConnectionError), 1)]
+)
+async def test_nothing_is_repeated_after_the_first_item(steps, starts):
+    wall, log = wall_with(idempotent=True), []
+    with pytest.raises(ConnectionError):
+        await drain(wall["d"].stream(source(*steps, log=log)))
+    assert (log.count("start"), wall.status()["d"].outcomes["failed"]) == (starts, 1)
+
+
+async def test_leaving_early_frees_the_slot():
+    wall, log = wall_with(), []
+    async with aclosing(wall.guard("d")(source("a", "b", log=log))()) as stream:
+        await anext(stream)
+    async for _ in wall["d"].stream(source("a", "b", log=log)):
+        break
+    await settle()
+    assert log.count("closed") == 2
+    assert_quiet(wall)
+
+
+async def test_a_reader_that_never_returns_loses_the_slot_at_the_deadline():
+    wall, log = wall_with(timeout=5), []
+    stream = wall["d"].stream(source("a", "b", log=log))
+    await anext(stream)
+    await asyncio.sleep(6)
+    assert log[-1] == "closed"
+    assert_quiet(wall)
+    with pytest.raises(seawall.DeadlineExceeded):
+        await anext(stream)
+
+
+async def test_a_cancel_propagates():
+    wall = wall_with()
+    (task,) = await start(drain(wall["d"].stream(source("a", 99))))
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+    assert_quiet(wall)
+
+
+async def test_the_attempt_is_current_inside_the_stream_and_not_in_its_reader():
+    async def attempts():
+        for _ in range(2):
+            yield seawall.current().attempt
+
+    async for number in wall_with()["d"].stream(attempts):
+        assert number == 1
+        with pytest.raises(RuntimeError):
+            seawall.current()
+
+
+@pytest.mark.parametrize(("fallback", "items"), [(source("x", "y"), ["x", "y"]), (ok, ["ok"])])
+async def test_a_fallback_serves_a_stream(fallback, items):
+    wall = wall_with(idempotent=True, fallback=fallback)
+    assert await drain(wall["d"].stream(source(ValueError))) == items
+    assert await drain(wall["d"].stream(source())) == []
+    assert_quiet(wall)
+
+
+async def test_each_item_meets_the_contract():
+    wall, log = wall_with(output={"max_bytes": 10}), []
+    with pytest.raises(seawall.InvalidOutput):
+        await drain(wall["d"].stream(source("a", "b" * 99, "c", log=log)))
+    assert log[-1] == "closed"
+    assert_quiet(wall)
