@@ -13,6 +13,7 @@ from a2a.types import Task
 from pydantic import BaseModel
 
 from seawall import Transient
+from seawall._engine.fleet import keys
 from seawall._engine.fleet.results import pack, unpack
 from seawall._policy.errors import KeyConflict
 from tests.fleet.conftest import soon
@@ -74,6 +75,19 @@ async def test_a_result_outlives_its_process_and_belongs_to_its_tenant(walls, st
     with two.tenant("other"):
         await payments.on(two)
     assert payments.runs == 2
+
+
+async def test_duplicates_that_wait_are_bounded(walls, store_text, monkeypatch):
+    monkeypatch.setattr(keys, "MAX_FOLLOWERS", 2)
+    (one, two), payments = walls(2, store_text, fleet={"poll": 0.2}), Payments()
+    payments.go.clear()
+    first = asyncio.create_task(payments.on(one))
+    await soon(lambda: payments.runs)
+    duplicates = [asyncio.create_task(payments.on(two)) for _ in range(6)]
+    await soon(lambda: sum(task.done() for task in duplicates) == 4)
+    payments.go.set()
+    endings = sorted((out.status, out.executed) for out in await asyncio.gather(first, *duplicates))
+    assert endings == [("ok", "yes")] * 3 + [("timeout", "unknown")] * 4
 
 
 async def test_a_key_is_free_after_keep(walls, store_text):

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 #: An ending stays this long past `keep`, for callers that were already waiting for it.
 _LINGER = 5.0
 _LONGEST_PAUSE = 1.0
+#: Each waiting duplicate polls, so a storm of them must not take all of the worker's time.
+MAX_FOLLOWERS = 100
 #: A claim outlasts every attempt, a fallback's too, and the pauses between them.
 _ATTEMPTS, _PAUSES = 8, 600.0
 
@@ -78,10 +80,16 @@ class SharedKey:
         if "ending" in found:
             return self._adopt(found["ending"])
         self._pause = min(self._pause * 1.5 or self._link.storage.fleet.poll, _LONGEST_PAUSE)
-        if self._link.storage.down or call.time_left() <= self._pause:
+        followers = self._link.followers
+        crowded = len(followers) >= MAX_FOLLOWERS
+        if crowded or self._link.storage.down or call.time_left() <= self._pause:
             call.failure = Failure(Fault.CUT, "the first call with this key is still running")
             return True
-        await call.sleep(self._pause)
+        followers.add(call)
+        try:
+            await call.sleep(self._pause)
+        finally:
+            followers.discard(call)
         return False
 
     def _adopt(self, ending: dict[str, Any]) -> bool:

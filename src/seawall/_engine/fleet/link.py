@@ -41,6 +41,8 @@ class Link:
         self.storage = storage
         self.census = Census(storage)
         self.outbox = Outbox(storage)
+        #: Calls that are waiting for another process to finish with their key.
+        self.followers: set[Call] = set()
 
     async def ask(self, call: Call, work: Callable[[Store], T]) -> T:
         """Run a job for an async or blocking call, which keeps half its time for the work."""
