@@ -1,0 +1,151 @@
+"""What one wall keeps for each A2A peer in each event loop: its card and its connections."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from seawall._engine.context import now
+from seawall.integrations.a2a._cards import CardCache
+from seawall.integrations.a2a._http import CappedTransport, Lane
+
+if TYPE_CHECKING:
+    from urllib.parse import SplitResult
+
+    from seawall._engine.core import Core
+    from seawall._engine.partition import Partition
+    from seawall.integrations.a2a._remote import RemoteTask
+
+_SERVICE = "a2a.client"
+_LOCK = threading.Lock()
+
+
+class Link:
+    """Use it as a context manager: one that has been replaced closes when its last user leaves."""
+
+    def __init__(self, partition: Partition, url: str) -> None:
+        self.partition = partition
+        self.url = url
+        self.settings = settings = partition.settings
+        self.headers = settings.headers_for(url)
+        self.transport = CappedTransport(partition)
+        self.cards = CardCache(url, settings.card, self._identified)
+        self._channels: dict[tuple[object, ...], Any] = {}
+        self._users = 0
+        self._retired = False
+
+    def __enter__(self) -> Link:
+        self._users += 1
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._users -= 1
+        if self._retired:
+            self.retire()
+
+    def is_current(self) -> bool:
+        old, new = self.settings, self.partition.settings
+        return old is new or (
+            (old.tls, old.card) == (new.tls, new.card) and self.headers == new.headers_for(self.url)
+        )
+
+    def channel(
+        self, address: SplitResult, lane: Lane, max_bytes: int, own: Callable[[str], Any] | None
+    ) -> Any:
+        from seawall.integrations.a2a._grpc import open_channel
+
+        # Rounded up to a power of two, so that there are few channels. The meter is exact.
+        limit = 1 << (max_bytes - 1).bit_length()
+        key = (address, lane, own or limit)
+        if key not in self._channels:
+            secure = address.scheme == "https"
+            self._channels[key] = (
+                own(address.netloc)
+                if own
+                else open_channel(address.netloc, secure, self.settings.tls, limit)
+            )
+        return self._channels[key]
+
+    def _identified(self, identity: str) -> None:
+        admission, at = self.partition.admission, now()
+        if (peer := admission.router.by_url.get(self.url)) is not None:
+            admission.update(lambda router: router.identify(peer, identity, at), at)
+
+    def retire(self) -> asyncio.Task[None] | None:
+        self._retired = True
+        if self._users:
+            return None
+        closing = asyncio.create_task(self.aclose())
+        self.partition.core.keep(closing)
+        return closing
+
+    async def aclose(self) -> None:
+        self.cards.stop()
+        await self.transport.aclose()
+        while self._channels:
+            await self._channels.popitem()[1].close()
+
+
+class Links:
+    """The links of one wall in one event loop, which all its clients there share."""
+
+    def __init__(self) -> None:
+        self._links: dict[tuple[str, str], Link] = {}
+        self.clients: weakref.WeakSet[object] = weakref.WeakSet()
+        #: The remote tasks that are being followed or stopped.
+        self.remotes: set[RemoteTask] = set()
+
+    def get(self, partition: Partition, url: str) -> Link:
+        link = self._links.get((partition.name, url))
+        if link is not None and link.settings is partition.settings:
+            return link
+        for key, old in list(self._links.items()):
+            removed = old is not link and old.url not in old.partition.settings.peers
+            if removed or not old.is_current():
+                self._links.pop(key).retire()
+            else:
+                old.settings = old.partition.settings
+        if (partition.name, url) not in self._links:
+            self._links[partition.name, url] = Link(partition, url)
+        return self._links[partition.name, url]
+
+    async def aclose(self) -> None:
+        links, self._links = self._links, {}
+        await asyncio.gather(*filter(None, (link.retire() for link in links.values())))
+
+
+class Registry:
+    def __init__(self, core: Core) -> None:
+        self._by_loop: dict[asyncio.AbstractEventLoop, Links] = {}
+        core.on_aclose(self._aclose)
+
+    @classmethod
+    def of(cls, core: Core) -> Registry:
+        with _LOCK:
+            if _SERVICE not in core.services:
+                core.services[_SERVICE] = cls(core)
+            registry: Registry = core.services[_SERVICE]
+            return registry
+
+    def here(self) -> Links:
+        loop = asyncio.get_running_loop()
+        if loop not in self._by_loop:
+            with _LOCK:
+                living = {old: its for old, its in self._by_loop.items() if not old.is_closed()}
+                self._by_loop = living | {loop: Links()}
+        return self._by_loop[loop]
+
+    def expect_cancel(self, task_id: str) -> None:
+        """A CANCELED that the user asked for is not held against the peer."""
+        for links in self._by_loop.values():
+            for remote in tuple(links.remotes):
+                if remote.task_id == task_id:
+                    remote.cancel_expected = True
+
+    async def _aclose(self) -> None:
+        links = self.here()
+        await asyncio.gather(*(remote.aclose() for remote in tuple(links.remotes)))
+        await links.aclose()

@@ -1,0 +1,184 @@
+"""A peer's answer: checked event by event, folded into one task, and handed to the user."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+from dataclasses import InitVar, dataclass
+from typing import Any
+
+from a2a.helpers import get_text_parts, new_data_message, new_text_message
+from a2a.types import Message, StreamResponse, Task, TaskArtifactUpdateEvent
+from google.protobuf.json_format import MessageToDict, ParseDict
+from pydantic_core import to_jsonable_python
+
+from seawall._content.a2a import ReplyCheck, data_of
+from seawall._content.contract import Contract, meter_for
+from seawall._content.limits import Meter
+from seawall._content.quoting import Quoted, quote
+from seawall._content.violation import Violation
+from seawall._engine.partition import Partition
+from seawall._policy.outcome import Status
+from seawall.integrations.a2a._errors import UNREADABLE
+
+#: Inside the engine an answer is plain JSON under this key, which a store or a judge can take.
+_PACKED = "a2a_reply"
+
+
+@dataclass(frozen=True, repr=False)
+class Reply:
+    """What an agent answered. Serialising it gives `data` and `text`, which suit a prompt.
+
+    Attributes:
+        data: The last data part, or None. Under a contract with a type, an instance of the type.
+        text: The text parts of the artifacts and of the last message, quoted.
+    """
+
+    data: Any
+    text: Quoted
+    answer: InitVar[StreamResponse]
+
+    def __post_init__(self, answer: StreamResponse) -> None:
+        self.__dict__["_answer"] = answer
+
+    def __repr__(self) -> str:
+        return f"<Reply from {self.text.source!r}>"
+
+    @property
+    def task(self) -> Task | None:
+        """The whole task, or None if the agent answered with a message."""
+        answer: StreamResponse = self.__dict__["_answer"]
+        return answer.task if answer.HasField("task") else None
+
+    @property
+    def message(self) -> Message | None:
+        answer: StreamResponse = self.__dict__["_answer"]
+        return answer.message if answer.HasField("message") else None
+
+
+def plain(message: Any) -> dict[str, Any]:
+    try:
+        return MessageToDict(message)
+    except UNREADABLE:
+        raise Violation("the answer holds a value that JSON does not have") from None
+
+
+def body_of(event: StreamResponse) -> Any:
+    kind = event.WhichOneof("payload")
+    if kind is None:
+        raise Violation("the answer is not a task, a message or an update")
+    return getattr(event, kind)
+
+
+def pack(event: StreamResponse) -> dict[str, Any]:
+    return {_PACKED: plain(event)}
+
+
+def unpack(value: Any) -> StreamResponse:
+    """The event for what `pack` made, or for whatever a fallback function returned."""
+    if isinstance(value, dict) and _PACKED in value:
+        return ParseDict(value[_PACKED], StreamResponse(), max_recursion_depth=1000)
+    if isinstance(value, Reply):
+        value = value.task or value.message
+    if isinstance(value, Task):
+        return StreamResponse(task=value)
+    if isinstance(value, str):
+        value = new_text_message(value)
+    elif not isinstance(value, Message):
+        value = new_data_message(to_jsonable_python(value))
+    return StreamResponse(message=value)
+
+
+def reply_of(event: StreamResponse, source: str, contract: Contract | None) -> Reply:
+    """Pass the contract only for an answer that has met it."""
+    task = event.task if event.HasField("task") else None
+    holders = [event.message] if task is None else [*task.artifacts, task.status.message]
+    texts = ("".join(get_text_parts(holder.parts)) for holder in holders)
+    found = (
+        data_of(plain(event)) if any(p.HasField("data") for h in holders for p in h.parts) else []
+    )
+    data = _whole_numbers(found[-1]) if found else None
+    if found and contract is not None:
+        with suppress(Violation):  # What `keep` has left, or a fallback gave, may not fit the type.
+            data = contract.check(data)
+    text = quote("\n".join(filter(None, texts)), source=source)
+    return Reply(data, text, event)
+
+
+def _whole_numbers(value: Any) -> Any:
+    """A2A turns 3 into 3.0."""
+    if isinstance(value, dict):
+        return {key: _whole_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_whole_numbers(item) for item in value]
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= 2**53
+    return int(value) if is_whole else value
+
+
+class Checker:
+    """Applies a contract to the events of one answer. In observe mode it only counts."""
+
+    def __init__(self, partition: Partition, contract: Contract | None, *, resumed: bool) -> None:
+        self._partition = partition
+        self._contract = contract
+        structured = contract is not None and contract.structured
+        self._check = ReplyCheck(contract, resumed=resumed) if structured else None
+        self._counted = False
+
+    def meter(self) -> Meter:
+        return Meter(sys.maxsize // 4) if self._partition.observing else meter_for(self._contract)
+
+    def event(self, event: StreamResponse, meter: Meter | None = None) -> StreamResponse | None:
+        """The event to pass on, or None if nothing is left of it. Raises Violation."""
+        if not self._partition.observing:
+            return self._checked(event)
+        try:
+            meter_for(self._contract).count(meter.size if meter else 0)
+            self._checked(event)
+        except Violation:
+            with self._partition.admission.lock:
+                self._partition.counters.observed[Status.INVALID_OUTPUT] += not self._counted
+            self._counted = True
+        return event
+
+    def _checked(self, event: StreamResponse) -> StreamResponse | None:
+        if self._check is None:
+            return event
+        kept = self._check.event(plain(event))
+        return None if kept is None else unpack({_PACKED: kept})
+
+
+class Fold:
+    """Builds the answer that a blocking send would have given, from a stream's events."""
+
+    def __init__(self, *, artifacts: bool = True) -> None:
+        self.answer = StreamResponse()
+        self._keeps_artifacts = artifacts
+        self._places: dict[str, int] = {}
+
+    def add(self, event: StreamResponse) -> None:
+        if event.HasField("task") or event.HasField("message"):
+            self.answer = StreamResponse()
+            self.answer.CopyFrom(event)
+            self._places = {a.artifact_id: i for i, a in enumerate(event.task.artifacts)}
+            return
+        update, task = body_of(event), self.answer.task
+        if not task.id:
+            task.id, task.context_id = update.task_id, update.context_id
+        if event.HasField("status_update"):
+            if task.status.HasField("message"):
+                task.history.append(task.status.message)
+            task.status.CopyFrom(update.status)
+            if update.HasField("metadata"):
+                task.metadata.MergeFrom(update.metadata)
+        elif self._keeps_artifacts:
+            self._add_artifact(task, update)
+
+    def _add_artifact(self, task: Task, update: TaskArtifactUpdateEvent) -> None:
+        place = self._places.setdefault(update.artifact.artifact_id, len(task.artifacts))
+        if place == len(task.artifacts):
+            task.artifacts.append(update.artifact)
+        elif update.append:
+            task.artifacts[place].MergeFrom(update.artifact)
+        else:
+            task.artifacts[place].CopyFrom(update.artifact)

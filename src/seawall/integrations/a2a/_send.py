@@ -1,0 +1,192 @@
+"""One message through the engine's call path: what each attempt sends, and to whom."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import replace
+from typing import Any
+
+from a2a.client import ClientCallContext
+from a2a.types import SendMessageRequest, StreamResponse
+from a2a.utils.errors import A2AError
+from google.protobuf.json_format import MessageToDict
+
+from seawall._engine import path, spending
+from seawall._engine.affinity import Owner
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import NO_INPUT, Call, Lazy, Options
+from seawall._engine.context import current_attempt
+from seawall._engine.partition import Partition
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Executed, Status
+from seawall._wire.a2a import IDEMPOTENCY_KEY, input_of
+from seawall._wire.budget import BUDGET_KEY, write_budget
+from seawall._wire.refusal import FALLBACK_KEY, read_fallback, write_fallback
+from seawall.integrations.a2a._link import Links
+from seawall.integrations.a2a._remote import RemoteTask
+from seawall.integrations.a2a._reply import body_of, pack, plain, unpack
+from seawall.integrations.a2a._session import Caller, Session
+
+#: The share of an attempt's time that it waits for a card, so that it can still say "not sent".
+_CARD_SHARE = 0.95
+
+
+class Send:
+    """`run` makes the call. Each attempt, on whichever peer or fallback, is one `RemoteTask`.
+
+    Args:
+        home: The dependency that the user named, which remembers who owns each task.
+        relays: The user reads the events as they come.
+    """
+
+    def __init__(
+        self,
+        home: Partition,
+        links: Links,
+        caller: Caller,
+        request: SendMessageRequest,
+        context: ClientCallContext | None,
+        *,
+        relays: bool,
+    ) -> None:
+        self._home, self._links, self._caller = home, links, caller
+        self._request, self._context, self._relays = request, context, relays
+        #: The context that each peer gave an earlier attempt.
+        self._contexts: dict[str, str] = {}
+        self._committed: RemoteTask | None = None
+
+    async def run(self, options: Options, owner: Owner | None, given: object) -> Call:
+        """`given` is what the user passed, and so what a fallback function gets."""
+        message = self._request.message
+        options = replace(
+            options,
+            front=True,
+            delegation=True,
+            streaming=self._relays or self._request.configuration.return_immediately,
+            peer=owner and owner.peer,
+        )
+        if options.input is NO_INPUT:
+            options.input = Lazy(lambda: input_of(MessageToDict(message)))
+        partition = self._home if owner is None else self._home.core.partition(owner.dependency)
+        call = Call(partition, options, self._attempt, (given,), {})
+        try:
+            await path.run(call)
+        except BaseException:
+            self._stop()
+            raise
+        return call
+
+    async def events(self, call: Call) -> AsyncGenerator[StreamResponse, None]:
+        """After `run`: what the SDK's `send_message` would yield and raise."""
+        remote = self._committed
+        if remote is not None and remote.relays and call.failure is None:
+            try:
+                async with aclosing(remote.events()) as events:
+                    async for event in events:
+                        yield _tagged(event, call)
+            finally:
+                if not remote.detached:
+                    self._stop()
+            call.failure = remote.failure
+        elif call.failure is None:
+            yield _tagged(unpack(call.value), call)
+        elif call.failure.value is not None:
+            yield unpack(call.failure.value)
+        if call.failure is not None and call.failure.value is None:
+            call.failure.error = call.failure.error or sdk_error(call.failure)
+            raise error_of_call(call)
+
+    def _stop(self) -> None:
+        if self._committed is not None:
+            self._committed.stop()
+
+    async def _attempt(self, _: object) -> Any:
+        attempt = current_attempt()
+        partition, url = attempt.call.partition, attempt.peer.url
+        if url is None or partition.settings.protocol == "mcp":
+            raise refusal(Fault.CALLER, f"{partition.dependency} has no A2A peers")
+        with self._links.get(partition, url) as link:
+            patience = 3600 if partition.observing else attempt.remaining * _CARD_SHARE
+            session = await Session.open(link, self._caller, self._context, patience)
+            if session is None:
+                late = attempt.timed_out()
+                raise refusal(late.fault, f"its Agent Card did not come: {late.reason}")
+            sent = None if partition.observing else spending.remote_budget(attempt)
+            request = self._outgoing(attempt, url, sent)
+            remote = RemoteTask(attempt, session, request, relays=self._relays, on_ids=self._own)
+        self._links.remotes.add(remote)
+        remote.reader.add_done_callback(lambda _: self._links.remotes.discard(remote))
+        try:
+            return await self._answer(remote)
+        except Failure as failure:
+            if sent is not None and failure.executed is Executed.NO:
+                spending.refund_remote(attempt, sent)
+            raise
+        except BaseException:
+            remote.stop()
+            raise
+
+    async def _answer(self, remote: RemoteTask) -> Any:
+        early = remote.relays or remote.detached
+        await asyncio.shield(remote.begun if early else remote.ended)
+        if early and remote.ran:
+            self._committed = remote
+            remote.commit()
+            return None if remote.relays else pack(remote.answer())
+        if remote.failure is not None:
+            raise remote.failure
+        answer, call = remote.answer(), remote.attempt.call
+        metadata = body_of(answer).metadata
+        if FALLBACK_KEY in metadata:
+            tag = read_fallback(plain(metadata), call.partition.dependency)
+            remote.attempt.trail().fallback = tag
+        return pack(answer)
+
+    def _outgoing(
+        self, attempt: Attempt, url: str, budget: spending.RemoteBudget | None
+    ) -> SendMessageRequest:
+        request, call = SendMessageRequest(), attempt.call
+        request.CopyFrom(self._request)
+        message = request.message
+        if budget is not None:
+            message.metadata[BUDGET_KEY] = write_budget(
+                budget.seconds, budget.depth, budget.fanout, budget.retries
+            )
+        if call.options.key is not None or IDEMPOTENCY_KEY not in message.metadata:
+            message.metadata[IDEMPOTENCY_KEY] = call.key
+        if self._contexts:
+            # A new task, which a peer that drops duplicate messages would not start.
+            message.message_id += f"-{call.partition.dependency}-{attempt.number}"
+        if not message.context_id and not message.task_id:
+            message.context_id = self._contexts.get(url, "")
+        return request
+
+    def _own(self, remote: RemoteTask) -> None:
+        call, url = remote.attempt.call, remote.session.link.url
+        self._contexts[url] = remote.context_id
+        owner = Owner(call.partition.dependency, url)
+        self._home.affinity.remember(call.tenant, "task", remote.task_id, owner)
+        self._home.affinity.remember(call.tenant, "context", remote.context_id, owner)
+
+
+def _tagged(event: StreamResponse, call: Call) -> StreamResponse:
+    if call.fallback is not None:
+        body_of(event).metadata[FALLBACK_KEY] = write_fallback(call.fallback)
+    return event
+
+
+def sdk_error(failure: Failure) -> BaseException | None:
+    """What the SDK's own client would have raised, unless Seawall has an error that says more."""
+    cause = failure.__cause__
+    if failure.status is not Status.FAILED:
+        return None
+    return cause if isinstance(cause, A2AError) or failure.fault is Fault.CALLER else None
+
+
+def error_of_call(call: Call) -> BaseException:
+    error = call.error()
+    if call.failure is not None and call.failure.error is None:
+        error.__cause__ = call.failure.__cause__
+    return error

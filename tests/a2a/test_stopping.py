@@ -1,0 +1,215 @@
+"""A remote task really stops, and keeps its slot until it has."""
+
+import asyncio
+import random
+from contextlib import aclosing
+
+import pytest
+from a2a.types import CancelTaskRequest, GetTaskRequest, TaskState
+
+import seawall
+from seawall.integrations.a2a import A2AClient
+from tests.a2a.test_client import events_of
+from tests.support.a2a import a2a_peer_in_thread, after, echo, hang, respond, text_request, until
+
+
+async def warm(rig, peer, **settings):
+    """A client that has the card and a connection, so that a short timeout cuts the task itself."""
+    script, announce, peer.script, peer.announce = peer.script, peer.announce, echo, True
+    client = rig.client(peer, **settings)
+    await client.options(timeout=60).call("warm up")
+    peer.script, peer.announce = script, announce
+    return client
+
+
+def drops_streams(peer):
+    """Cut each streamed answer after its first event."""
+
+    async def app(scope, receive, send):
+        async def cutting(message):
+            await send(message)
+            if message.get("body", b"").startswith(b"data:"):
+                raise ConnectionAbortedError
+
+        await peer.app(scope, receive, cutting)
+
+    return app
+
+
+@pytest.mark.parametrize("how", ["call", "stream", "polled"])
+async def test_the_deadline_cancels_the_remote_task(rig, binding, how):
+    peer = await rig.peer(hang, bindings=[binding], streaming=how != "polled")
+    client = await warm(rig, peer)
+    with rig.wall.budget(seconds=0.3), pytest.raises(seawall.DeadlineExceeded):
+        await (events_of(client) if how == "stream" else client.call("hello"))
+    await rig.drained(peer)
+    assert peer.cancelled == 1
+
+
+@pytest.mark.parametrize("how", ["call", "stream"])
+async def test_a_cancel_propagates_and_cancels_the_remote_task(rig, binding, how):
+    peer = await rig.peer(hang, bindings=[binding])
+    client = rig.client(peer, breaker={"failures": 1})
+    caller = asyncio.create_task(events_of(client) if how == "stream" else client.call("hello"))
+    await until(lambda: peer.running)
+    caller.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await caller
+    await rig.drained(peer)
+    assert (peer.cancelled, rig.status.breaker) == (1, "closed")
+
+
+async def test_leaving_a_stream_cancels_its_task(rig):
+    peer = await rig.peer(hang)
+    async with aclosing(rig.client(peer).send_message(text_request())) as events:
+        await anext(events)
+    await rig.drained(peer)
+    assert peer.cancelled == 1
+
+
+async def test_a_task_that_names_itself_late_keeps_its_slot_and_is_then_cancelled(rig, binding):
+    speak = asyncio.Event()
+
+    async def late(job):
+        await speak.wait()
+        await job.announce()
+        await hang(job)
+
+    peer = await rig.peer(late, bindings=[binding], announce=False)
+    client = await warm(rig, peer, slots=1, wait=0)
+    caller = asyncio.create_task(client.call("hello"))
+    await until(lambda: peer.running)
+    caller.cancel()
+    await asyncio.wait([caller])
+    assert (await client.attempt("next")).status == "busy"
+    assert rig.status.abandoned == 1
+    speak.set()
+    await rig.drained(peer)
+    assert peer.cancelled == 1
+
+
+async def test_the_grace_bounds_a_cancel_that_is_never_confirmed(rig):
+    peer, events = await rig.peer(hang), []
+    client = rig.client(peer, cancel_grace=0.2)
+    rig.wall.listen(events.append)
+    async with aclosing(client.send_message(text_request())) as stream:
+        await anext(stream)
+        peer.intercept = respond(503)
+    assert rig.status.in_flight == 1
+    await rig.drained()
+    await until(lambda: any(event.kind == "cancel" for event in events))
+    assert peer.running == 1
+
+
+async def test_a_stuck_task_behind_a_dropped_stream_times_out_and_is_cancelled(rig):
+    peer = await rig.peer(hang)
+    client = await warm(rig, peer, timeout=0.5)
+    peer.intercept = drops_streams(peer)
+    assert (await client.attempt("hello")).status == "timeout"
+    await rig.drained(peer)
+    assert peer.cancelled == 1
+
+
+async def test_a_dropped_stream_loses_no_result(rig):
+    peer = await rig.peer(after(0.1))
+    peer.intercept = drops_streams(peer)
+    client = rig.client(peer)
+    assert (await client.call("kept")).text.raw == "kept"
+    assert (await events_of(client))[-1].task.status.state == TaskState.TASK_STATE_COMPLETED
+    assert peer.started == 2
+
+
+async def test_a_silent_stream_meets_the_idle_timeout(rig):
+    peer = await rig.peer(hang)
+    with pytest.raises(seawall.DeadlineExceeded, match="silent"):
+        await events_of(rig.client(peer, idle_timeout=0.3))
+    await rig.drained(peer)
+    assert peer.cancelled == 1
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_a_task_that_returns_at_once_keeps_its_slot_until_it_ends(rig, streaming):
+    go = asyncio.Event()
+
+    async def waits(job):
+        await go.wait()
+        await echo(job)
+
+    peer = await rig.peer(waits, streaming=streaming)
+    client = rig.client(peer, config={"streaming": False, "polling": True}, slots=1, wait=0)
+    [event] = await events_of(client)
+    assert (await client.attempt("next")).status == "busy"
+    running = await client.get_task(GetTaskRequest(id=event.task.id))
+    assert running.status.state == TaskState.TASK_STATE_WORKING
+    go.set()
+    await rig.drained(peer)
+    assert (peer.cancelled, rig.status.outcomes["ok"]) == (0, 1)
+
+
+async def test_a_cancel_that_the_user_asked_for_is_not_the_peers_fault(rig, binding):
+    peer = await rig.peer(hang, bindings=[binding])
+    client = rig.client(peer, slots=1, breaker={"failures": 1})
+    async for event in client.send_message(text_request()):
+        if event.HasField("task"):
+            await client.cancel_task(CancelTaskRequest(id=event.task.id))
+    assert event.status_update.status.state == TaskState.TASK_STATE_CANCELED
+    assert rig.status.breaker == "closed"
+
+
+async def test_closing_cancels_calls_but_not_tasks_that_were_meant_to_run_on(rig):
+    peer = await rig.peer(hang)
+    client, request = rig.client(peer, config={"streaming": False}), text_request()
+    request.configuration.return_immediately = True
+    await events_of(client, request)
+    caller = asyncio.create_task(client.attempt("hello"))
+    await until(lambda: peer.running == 2)
+    await client.close()
+    assert (peer.running, peer.cancelled, (await caller).ok) == (1, 1, False)
+    await rig.drained()
+
+
+async def test_the_loser_of_a_hedge_is_cancelled(rig):
+    async def first_hangs(job):
+        await (hang if peer.started == 1 else echo)(job)
+
+    peer = await rig.peer(first_hangs)
+    assert (await rig.client(peer, idempotent=True, hedge={"after": 0.1}).attempt("hello")).ok
+    await rig.drained(peer)
+    assert peer.cancelled == 1
+
+
+async def test_random_cancels_leak_no_task_slot_or_connection(rig, binding):
+    peer, rng = await rig.peer(hang, bindings=[binding]), random.Random(7)
+    client = await warm(rig, peer, slots=10, wait=30)
+
+    async def impatient():
+        caller = asyncio.create_task(client.call("hello"))
+        await asyncio.sleep(rng.choice([0, 0.001, 0.01, 0.1]) * rng.random())
+        caller.cancel()
+        await asyncio.wait([caller])
+        assert caller.cancelled()
+
+    for _ in range(2):
+        await asyncio.gather(*(impatient() for _ in range(20)))
+    await rig.drained(peer)
+    assert 0 < peer.most_running <= 10
+
+    async def together(job):
+        await barrier.wait()
+        await echo(job)
+
+    peer.script, barrier = together, asyncio.Barrier(10)
+    assert all(out.ok for out in await asyncio.gather(*(client.attempt("x") for _ in range(10))))
+
+
+def test_a_program_that_exits_without_closing_still_cancels():
+    with a2a_peer_in_thread(hang) as peer:
+        wall = seawall.Seawall({"dependency": {"agent": {"protocol": "a2a", "peers": peer.url}}})
+
+        async def main():
+            events = A2AClient(wall, "agent").send_message(text_request())
+            await anext(events)
+            await events.aclose()
+
+        asyncio.run(main())
+        assert (peer.cancelled, wall.status()["agent"].in_flight) == (1, 0)
