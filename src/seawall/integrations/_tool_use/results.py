@@ -1,0 +1,79 @@
+"""Applies an output contract to what a tool returns, in whatever wrapping its framework uses."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from seawall._config.output import Output
+from seawall._content.contract import Contract
+from seawall._content.data import NOT_JSON, from_json, to_json
+from seawall._engine.attempt import Attempt
+from seawall._policy.faults import Failure, Fault
+
+#: Finds the data in a tool's result, and returns the result with that data checked.
+#: It raises `tool_error` for a result that is an error message for the model.
+Reader = Callable[[Any, Contract | None], Any]
+
+_UNUSED = Contract(Output())
+
+
+def tool_error(result: Any) -> Failure:
+    """The model gets `result` as it is. Only the loop guard counts it."""
+    return Failure(Fault.TOOL_ERROR, "the tool reported an error", value=result)
+
+
+def read_plain(value: Any, contract: Contract | None) -> Any:
+    """Text that holds a JSON object or list is checked as that data, and stays text."""
+    if contract is None:
+        return value
+    if contract.structured and isinstance(value, str) and len(value) <= contract.max_bytes:
+        data = None
+        with suppress(*NOT_JSON):
+            data = from_json(value)
+        if isinstance(data, dict | list):
+            return to_json(contract.check_data(data))
+    return contract.check_data(value)
+
+
+def read_blocks(blocks: list[Any], structured: Any, contract: Contract) -> tuple[list[Any], Any]:
+    """Check an MCP result that a framework has turned into content blocks.
+
+    Returns the blocks and the structured content that may be passed on.
+    """
+    if not contract.structured:
+        contract.check(blocks)
+        return blocks, structured
+    is_text = [isinstance(block, dict) and block.get("type") == "text" for block in blocks]
+    if structured is None:
+        joined = "".join(b["text"] for b, text in zip(blocks, is_text, strict=True) if text)
+        checked = read_plain(joined, contract)
+    else:
+        structured = contract.check_data(structured)
+        checked = to_json(structured)
+    kept = [
+        block
+        for block, text in zip(blocks, is_text, strict=True)
+        if (contract.keeps_text if text else contract.keeps_files)
+    ]
+    return (kept if contract.keeps_text else [{"type": "text", "text": checked}, *kept]), structured
+
+
+class ResultCheck(Contract):
+    """Stands in for a call's contract, so that the engine reads the result inside the attempt."""
+
+    def __init__(self, contract: Contract | None, read: Reader) -> None:
+        vars(self).update(vars(contract or _UNUSED))
+        self._contract = contract
+        self._read = read
+        self._attempt: Attempt | None = None
+
+    async def follow(self, attempt: Attempt) -> None:
+        """A gate. A call nested in the attempt may have applied the same contract already."""
+        self._attempt = attempt
+
+    def check(self, value: Any) -> Any:
+        inner = self._attempt.borrowed if self._attempt else None
+        already = inner is not None and inner.contract is self._contract
+        return self._read(value, None if already else self._contract)

@@ -1,0 +1,230 @@
+"""One tool call from a model.
+
+An integration puts the wall as close to the tool's function as its framework allows, so that
+approvals and deny hooks come first and hold no slot, and the engine sees the real function, value
+and exception. A failure then rises through the framework's own error hooks. Further out, the
+integration asks this object what the model should be told.
+"""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from types import FunctionType
+from typing import Any
+
+from seawall._engine import path
+from seawall._engine.call import NO_OPTIONS, Call, Options
+from seawall._engine.core import Core
+from seawall._engine.events import Event
+from seawall._engine.handle import Dependency
+from seawall._engine.kinds import (
+    ASYNC,
+    GUARD_OPTIONS,
+    GUARDED_BY,
+    STREAM,
+    SYNC,
+    SYNC_STREAM,
+    kind_of,
+)
+from seawall._engine.partition import Partition
+from seawall._engine.wall import Seawall
+from seawall._policy.errors import SeawallError
+from seawall._policy.faults import Fault
+from seawall._policy.outcome import Outcome
+from seawall._wire.exceptions import control_flow
+from seawall.integrations._tool_use.errors import hidden_failure
+from seawall.integrations._tool_use.results import Reader, ResultCheck, read_plain
+
+_MAX_REPORTED = 1_000
+_MAX_NAME = 200
+
+
+def core_of(wall: Seawall) -> Core:
+    if not isinstance(wall, Seawall):
+        raise TypeError(f"expected a Seawall, not a {type(wall).__name__}")
+    return wall._core
+
+
+def is_generator(fn: object) -> bool:
+    return callable(fn) and kind_of(fn) in (STREAM, SYNC_STREAM)
+
+
+def report_unguarded(core: Core, tool: str, why: str) -> None:
+    """Log a warning and tell listeners, once for each tool."""
+    reported: set[str] = core.services.setdefault("unguarded tools", set())
+    tool = tool[:_MAX_NAME]
+    if tool not in reported and len(reported) < _MAX_REPORTED:
+        reported.add(tool)
+        core.events.emit(Event(kind="tool", state="unguarded", ref=tool, reason=why))
+
+
+class ToolUse:
+    """`arguments` are the model's: the loop guard compares them."""
+
+    def __init__(self, core: Core, name: str, arguments: Any, read: Reader = read_plain) -> None:
+        self.core = core
+        self.name = name
+        self.arguments = arguments
+        self.read = read
+        #: The last call made, if the tool got as far as its wall.
+        self.call: Call | None = None
+
+    async def run(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        """Call the tool's own function, sync or async. Returns its value, or raises."""
+        if self._is_generator(fn):
+            return fn(*args, **kwargs)
+        call = self._call(fn, args, kwargs, blocking=False)
+        await path.run(call)
+        return self._result(call)
+
+    def run_blocking(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        if self._is_generator(fn):
+            return fn(*args, **kwargs)
+        call = self._call(fn, args, kwargs, blocking=True)
+        path.run_blocking(call)
+        return self._result(call)
+
+    async def around(self, proceed: Callable[[], Awaitable[Any]]) -> Any:
+        """Guard a tool that has no function to hand, such as an MCP server's."""
+
+        async def opaque(**_: Any) -> Any:
+            try:
+                return await proceed()
+            except Exception as error:
+                if (failure := hidden_failure(error)) is None:
+                    raise
+                raise failure from None
+
+        partition = self.core.partition_of_tool(self.name)
+        if partition.uses_processes:
+            report_unguarded(self.core, self.name, "it has no function to run in a process")
+        # A fallback function is called with the model's arguments.
+        kwargs = dict(self.arguments) if isinstance(self.arguments, Mapping) else {}
+        call = self._checked(Call(partition, self._options(NO_OPTIONS), opaque, (), kwargs))
+        await path.run(call)
+        return self._result(call)
+
+    def _is_generator(self, fn: Callable[..., Any]) -> bool:
+        if found := is_generator(fn):
+            report_unguarded(self.core, self.name, "a generator runs after its call has returned")
+        return found
+
+    def is_inline(self, fn: Callable[..., Any]) -> bool:
+        return self._walls_of(fn)[0].settings.isolation == "inline"
+
+    def _call(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *,
+        blocking: bool,
+    ) -> Call:
+        partition, options, fn = self._walls_of(fn)
+        kind = SYNC if blocking else kind_of(fn)
+        if kind is ASYNC and partition.uses_processes:
+            fn = _in_a_worker(partition, replace(options, key=None, resource=None), fn)
+        call = Call(partition, self._options(options), fn, args, kwargs, kind, blocking)
+        return self._checked(call)
+
+    def _walls_of(self, fn: Callable[..., Any]) -> tuple[Partition, Options, Callable[..., Any]]:
+        """A tool that guards itself keeps its dependency and options, and makes one call."""
+        own: Partition | None = getattr(fn, GUARDED_BY, None)
+        mapped = self.core.config.dependency_of_tool(self.name)
+        if own is None or own.core is not self.core or mapped not in (None, own.dependency):
+            return self.core.partition_of_tool(self.name), NO_OPTIONS, fn
+        # `functools.wraps` copies the guard's marks to any decorator above it.
+        inner = getattr(fn, "__wrapped__", fn)
+        options = getattr(fn, GUARD_OPTIONS, None)
+        if options is None or type(fn) is not FunctionType or hasattr(inner, GUARDED_BY):
+            return own, NO_OPTIONS, fn
+        return own, options, inner
+
+    def _options(self, base: Options) -> Options:
+        return replace(base, skill=base.skill or self.name, input=self.arguments, from_model=True)
+
+    def _checked(self, call: Call) -> Call:
+        check = ResultCheck(call.contract, self.read)
+        if call.contract is not None:
+            call.gates += (check.follow,)
+        call.contract = check
+        return call
+
+    def _result(self, call: Call) -> Any:
+        self.call = call
+        failure = call.failure
+        if failure is not None and failure.fault is Fault.TOOL_ERROR and failure.error is None:
+            return failure.value
+        return call.result()
+
+    @property
+    def _error(self) -> BaseException | None:
+        return None if self.call is None else self.call.raised
+
+    @property
+    def refused(self) -> bool:
+        """The call ended with Seawall's verdict, not with an exception of the tool's own."""
+        return isinstance(self._error, SeawallError)
+
+    @property
+    def crashed(self) -> bool:
+        """The tool raised, and not in order to steer its framework."""
+        return self._error is not None and not self.refused and not control_flow(self._error)
+
+    def account(self) -> dict[str, Any]:
+        """What the model is told of a failed call."""
+        assert self.call is not None
+        if not self.refused and (error := self._error) is not None:
+            self._log(self.call, error)
+        return replace(_truest(self.call), tool=self.name).for_model()
+
+    def _log(self, call: Call, error: BaseException) -> None:
+        """The exception stops here, so say where it came from. Its text may hold a payload."""
+        places = [
+            f" at {frame.f_code.co_filename}:{line}"
+            for frame, line in traceback.walk_tb(error.__traceback__)
+        ]
+        reason = f"{self.name} raised {type(error).__name__}{''.join(places[-1:])}"
+        call.partition.warn_rarely("tool", "failed", reason)
+
+    @property
+    def note(self) -> dict[str, Any] | None:
+        """What the model is told beside an answer that came from a fallback."""
+        if self.call is None or self.call.failure is not None or self.call.fallback is None:
+            return None
+        return replace(self.call.account(), tool=self.name).for_model()
+
+    def with_note(self, value: Any) -> Any:
+        note = self.note
+        return value if note is None else note | {"result": value}
+
+
+def _truest(call: Call) -> Outcome[Any]:
+    """When the function is another dependency's guard, that one knows whether the work ran."""
+    guard: Partition | None = getattr(call.fn, GUARDED_BY, None)
+    error = call.raised
+    if guard is not None and isinstance(error, SeawallError) and call.attempts == 1:
+        inner = error.outcome
+        if inner.dependency == guard.dependency:
+            return inner
+    return call.account()
+
+
+def _in_a_worker(
+    partition: Partition, options: Options, fn: Callable[..., Any]
+) -> Callable[..., Any]:
+    """The engine keeps a model's async call in this process, and sends the one inside it away."""
+    if hasattr(fn, GUARDED_BY):
+        return fn
+
+    async def send(*args: Any, **kwargs: Any) -> Any:
+        return await Dependency(partition, options).call(fn, *args, **kwargs)
+
+    setattr(send, GUARDED_BY, partition)
+    return send

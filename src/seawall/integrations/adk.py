@@ -1,0 +1,156 @@
+"""Puts every tool of a Google ADK app behind walls."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from collections.abc import Awaitable
+from functools import partial
+from typing import Any
+
+from seawall._content.contract import Contract
+from seawall._content.mcp import check_tool_result
+from seawall._engine.wall import Seawall
+from seawall._extras import needs_extra
+from seawall.integrations._tool_use import ToolUse, core_of, is_generator, report_unguarded
+from seawall.integrations._tool_use.results import read_plain, tool_error
+
+with needs_extra("adk"):
+    from google.adk.agents.callback_context import CallbackContext
+    from google.adk.models.llm_request import LlmRequest
+    from google.adk.plugins.base_plugin import BasePlugin
+    from google.adk.tools.base_tool import BaseTool
+    from google.adk.tools.function_tool import FunctionTool
+    from google.adk.tools.tool_context import ToolContext
+
+__all__ = ["Isolate"]
+
+#: The attribute of a call's own `ToolContext` that holds its `ToolUse`.
+_USE = "_seawall_use"
+
+
+class Isolate(BasePlugin):
+    """A plugin: `App(name=..., root_agent=agent, plugins=[Isolate(wall)])`. List it last.
+
+    It covers every agent of the app. A refused or failed call reaches the model as a result, and
+    the run goes on.
+    """
+
+    def __init__(self, wall: Seawall) -> None:
+        super().__init__("seawall")
+        self._core = core_of(wall)
+
+    async def before_model_callback(
+        self, *, callback_context: CallbackContext, llm_request: LlmRequest
+    ) -> None:
+        for tool in llm_request.config.tools or ():
+            for kind in getattr(tool, "model_fields_set", ()):
+                if kind != "function_declarations" and getattr(tool, kind) is not None:
+                    report_unguarded(self._core, kind, "the model's provider runs it")
+
+    async def before_tool_callback(
+        self, *, tool: BaseTool, tool_args: dict[str, Any], tool_context: ToolContext
+    ) -> None:
+        """Only prepares. Running the tool here would skip the agent's own deny callbacks."""
+        is_live = tool_context._invocation_context.live_request_queue is not None
+        if is_live and is_generator(getattr(tool, "func", None)):
+            report_unguarded(self._core, tool.name, "a live session streams from it")
+            return
+        use = ToolUse(self._core, tool.name, tool_args, partial(_read, tool_context))
+        setattr(tool_context, _USE, use)
+        # ADK has no hook around a tool, and this is the only one that a resumed call passes.
+        run = vars(tool).get("run_async")
+        if not isinstance(run, _Run):
+            vars(tool)["run_async"] = _Run(tool, run)
+        elif run.tool is not tool:  # A copy of a tool that has been here.
+            vars(tool)["run_async"] = _Run(tool, run.own)
+
+    async def on_tool_error_callback(
+        self,
+        *,
+        tool: BaseTool,
+        tool_args: dict[str, Any],
+        tool_context: ToolContext,
+        error: Exception,
+    ) -> dict[str, Any] | None:
+        use: ToolUse | None = getattr(tool_context, _USE, None)
+        if use is None or use.call is None or use.call.raised is not error or not use.crashed:
+            return None
+        # ADK asks plugins first, but the agent's own recovery must come before the last resort.
+        agent = tool_context._invocation_context.agent
+        for callback in getattr(agent, "canonical_on_tool_error_callbacks", ()):
+            answer = callback(tool=tool, args=tool_args, tool_context=tool_context, error=error)
+            recovered: dict[str, Any] | None = (
+                await answer if inspect.isawaitable(answer) else answer
+            )
+            if recovered is not None:
+                return recovered
+        return use.account()
+
+
+class _Run:
+    """A tool's `run_async`. In an app without the plugin it changes nothing."""
+
+    def __init__(self, tool: BaseTool, own: Any) -> None:
+        self.tool = tool
+        self.own = own
+
+    async def __call__(self, *, args: dict[str, Any], tool_context: ToolContext) -> Any:
+        tool = self.tool
+        run = self.own or partial(type(tool).run_async, tool)
+        use: ToolUse | None = getattr(tool_context, _USE, None)
+        if use is None or use.name != tool.name:
+            return await run(args=args, tool_context=tool_context)
+        guarded = None if self.own else _with_wall(tool, use)
+        if guarded is None:
+            call = use.around(lambda: run(args=args, tool_context=tool_context))
+            result = await _or_account(use, call)
+        else:
+            result = await type(tool).run_async(guarded, args=args, tool_context=tool_context)
+            if use.crashed:  # The tool's class has swallowed the exception, as MCP tools do.
+                return use.account()
+        return use.with_note(result)
+
+
+def _with_wall(tool: Any, use: ToolUse) -> Any:
+    """A copy of the tool with the wall inside its confirmation and authentication steps."""
+
+    async def invoke_callable(target: Any, kwargs: dict[str, Any]) -> Any:
+        if target is not tool.func:
+            return await tool._invoke_callable(target, kwargs)
+        return await _or_account(use, use.run(tool._get_compatible_func(), (), kwargs))
+
+    async def run_async_impl(**kwargs: Any) -> Any:
+        return await _or_account(use, use.around(lambda: tool._run_async_impl(**kwargs)))
+
+    guarded = copy.copy(tool)
+    if isinstance(tool, FunctionTool) and not is_generator(tool.func):
+        vars(guarded)["_invoke_callable"] = invoke_callable
+    elif hasattr(tool, "_run_async_impl"):
+        vars(guarded)["_run_async_impl"] = run_async_impl
+    else:
+        return None
+    return guarded
+
+
+async def _or_account(use: ToolUse, call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except Exception:
+        if not use.refused:
+            raise
+        return use.account()
+
+
+def _read(context: ToolContext, result: Any, contract: Contract | None) -> Any:
+    actions = context.actions
+    if result is None or actions.requested_tool_confirmations or actions.requested_auth_configs:
+        return result  # No answer yet.
+    if not isinstance(result, dict):
+        return read_plain(result, contract)
+    if result.get("isError") or result.get("error"):
+        raise tool_error(result)
+    is_mcp = "isError" in result and isinstance(result.get("content"), list)
+    if contract is not None and contract.structured and is_mcp:
+        return check_tool_result(result, contract)
+    return read_plain(result, contract)

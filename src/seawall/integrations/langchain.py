@@ -1,0 +1,185 @@
+"""Puts every tool of a LangChain agent or a LangGraph `ToolNode` behind walls."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+from seawall._content.contract import Contract
+from seawall._content.data import to_loose_json
+from seawall._engine.wall import Seawall
+from seawall._extras import needs_extra
+from seawall.integrations._tool_use import ToolUse, core_of, report_unguarded
+from seawall.integrations._tool_use.results import read_blocks, read_plain
+
+with needs_extra("langchain"):
+    from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
+    from langchain_core.messages import ToolMessage
+    from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException
+    from langgraph.types import Command
+
+__all__ = ["Isolate"]
+
+_Function = Callable[..., Any]
+
+
+class Isolate(AgentMiddleware[Any, Any, Any]):
+    """Middleware: `create_agent(model, tools, middleware=[Isolate(wall)])`. List it last.
+
+    For a `ToolNode`, pass its `wrap_tool_call` and `awrap_tool_call`. A refused or failed call
+    reaches the model as a `ToolMessage`, and the run goes on.
+    """
+
+    def __init__(self, wall: Seawall) -> None:
+        super().__init__()
+        self._core = core_of(wall)
+
+    def wrap_model_call(self, request: ModelRequest[Any], handler: _Function) -> Any:
+        self._report_hosted(request)
+        return handler(request)
+
+    async def awrap_model_call(self, request: ModelRequest[Any], handler: _Function) -> Any:
+        self._report_hosted(request)
+        return await handler(request)
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: _Function) -> Any:
+        use, request = self._begin(request, _for_blocking)
+        try:
+            return self._reply(use, request, handler(request))
+        except Exception as error:
+            if not _is_ours(use, error):
+                raise
+            return _failure_message(use, request)
+
+    async def awrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[..., Awaitable[Any]]
+    ) -> Any:
+        use, request = self._begin(request, _for_async)
+        try:
+            return self._reply(use, request, await handler(request))
+        except Exception as error:
+            if not _is_ours(use, error):
+                raise
+            return _failure_message(use, request)
+
+    def _report_hosted(self, request: ModelRequest[Any]) -> None:
+        for tool in request.tools:
+            if isinstance(tool, dict):
+                name = str(tool.get("name") or tool.get("type") or next(iter(tool), "tool"))
+                report_unguarded(self._core, name, "the model's provider runs it")
+
+    def _begin(
+        self, request: ToolCallRequest, guards: Callable[[BaseTool, ToolUse], dict[str, Any]]
+    ) -> tuple[ToolUse, ToolCallRequest]:
+        call, tool = request.tool_call, request.tool
+        paired = tool is not None and tool.response_format == "content_and_artifact"
+        use = ToolUse(self._core, call["name"], call["args"], _read_pair if paired else _read)
+        if tool is None:
+            return use, request
+        copy = tool.model_copy()
+        vars(copy).update(guards(tool, use))
+        return use, request.override(tool=copy)
+
+    def _reply(self, use: ToolUse, request: ToolCallRequest, result: Any) -> Any:
+        if use.refused:  # `handle_tool_errors` has put its own words in place of ours.
+            return _failure_message(use, request)
+        if use.call is None and getattr(result, "status", None) != "error":
+            why = "it answered without passing the wall: list Isolate after other middleware"
+            report_unguarded(self._core, use.name, why)
+        if use.note is not None:
+            for message in _messages_in(result):
+                message.content = _with_note(use, message.content)
+        return result
+
+
+def _is_ours(use: ToolUse, error: Exception) -> bool:
+    """A `ToolException` that gets this far has no handler, and would end the run."""
+    if use.call is None or use.call.raised is not error:
+        return use.refused
+    return use.refused or use.crashed or isinstance(error, ToolException)
+
+
+def _failure_message(use: ToolUse, request: ToolCallRequest) -> ToolMessage:
+    content, call_id = to_loose_json(use.account()), request.tool_call["id"]
+    return ToolMessage(content, tool_call_id=call_id, name=use.name, status="error")
+
+
+def _messages_in(result: Any) -> list[ToolMessage]:
+    """A tool may answer with a message, or with a `Command` that carries one."""
+    if isinstance(result, list):
+        return [message for part in result for message in _messages_in(part)]
+    if isinstance(result, Command):
+        update = result.update
+        return _messages_in(update.get("messages") if isinstance(update, dict) else update)
+    return [result] if isinstance(result, ToolMessage) else []
+
+
+def _with_note(use: ToolUse, content: Any) -> Any:
+    if isinstance(content, str):
+        return to_loose_json(use.with_note(content))
+    return [{"type": "text", "text": to_loose_json(use.note)}, *content]
+
+
+def _for_blocking(tool: BaseTool, use: ToolUse) -> dict[str, Any]:
+    """What to replace on a copy of the tool. LangChain injects by signature, hence `wraps`."""
+    name = "func" if isinstance(tool, StructuredTool | Tool) else "_run"
+    if (fn := getattr(tool, name)) is None:
+        return {}  # An async tool under `invoke`: LangChain's own error says so.
+
+    @functools.wraps(fn)
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        return _as_returned(tool, use, use.run_blocking(fn, args, kwargs))
+
+    return {name: guard}
+
+
+def _for_async(tool: BaseTool, use: ToolUse) -> dict[str, Any]:
+    given: Any = isinstance(tool, StructuredTool | Tool) and (tool.coroutine or tool.func)
+    fn = given or (tool._run if type(tool)._arun is BaseTool._arun else tool._arun)
+    name = "coroutine" if given else "_arun"
+    is_mcp = getattr(fn, "__module__", "").startswith(("langchain.mcp", "langchain_mcp"))
+    sync_method = fn == tool._run
+
+    @functools.wraps(fn)
+    async def guard(*args: Any, **kwargs: Any) -> Any:
+        if sync_method and kwargs.get("run_manager"):
+            kwargs["run_manager"] = kwargs["run_manager"].get_sync()
+        if is_mcp:
+            return _as_returned(tool, use, await use.around(lambda: fn(*args, **kwargs)))
+        return _as_returned(tool, use, await use.run(fn, args, kwargs))
+
+    return {name: guard}
+
+
+def _as_returned(tool: BaseTool, use: ToolUse, value: Any) -> Any:
+    """A fallback need not know that the tool returns an artifact too."""
+    paired = tool.response_format == "content_and_artifact"
+    return (value, None) if paired and use.note and not isinstance(value, tuple) else value
+
+
+def _read(result: Any, contract: Contract | None) -> Any:
+    if contract is None:
+        return result
+    messages = _messages_in(result)
+    if not messages and not isinstance(result, Command):
+        return read_plain(result, contract)
+    for message in messages:
+        if message.status != "error":
+            message.content = read_plain(message.content, contract)
+    return result
+
+
+def _read_pair(result: Any, contract: Contract | None) -> Any:
+    if contract is None or not (isinstance(result, tuple) and len(result) == 2):
+        return _read(result, contract)
+    content, artifact = result
+    structured = artifact.get("structured_content") if isinstance(artifact, dict) else None
+    are_blocks = isinstance(content, list) and all(
+        isinstance(block, dict) and block.get("type") in ("text", "image", "audio", "file")
+        for block in content
+    )
+    if not are_blocks or not (content or structured is not None):
+        return read_plain(content, contract), artifact
+    content, checked = read_blocks(content, structured, contract)
+    return content, artifact if structured is None else {**artifact, "structured_content": checked}

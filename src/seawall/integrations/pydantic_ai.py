@@ -1,0 +1,127 @@
+"""Puts every tool of a pydantic-ai agent behind walls."""
+
+from __future__ import annotations
+
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any
+
+from seawall._content.contract import Contract
+from seawall._engine.core import Core
+from seawall._engine.wall import Seawall
+from seawall._extras import needs_extra
+from seawall.integrations._tool_use import ToolUse, core_of, report_unguarded
+from seawall.integrations._tool_use.results import read_plain
+
+with needs_extra("pydantic-ai"):
+    from pydantic_ai import RunContext, ToolDefinition
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.exceptions import SkipToolExecution
+    from pydantic_ai.messages import ToolCallPart, ToolReturn
+    from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
+
+__all__ = ["Isolate"]
+
+#: Carries a call from the capability's hook, which is outside the agent's other hooks, to the
+#: toolset, which is inside them.
+_USE: ContextVar[ToolUse | None] = ContextVar("seawall.pydantic_ai", default=None)
+
+
+class Isolate(AbstractCapability[Any]):
+    """A capability: `Agent(model, capabilities=[Isolate(wall)])`.
+
+    A refused or failed call reaches the model as a result, and the run goes on.
+    """
+
+    def __init__(self, wall: Seawall) -> None:
+        self._core = core_of(wall)
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None
+
+    def get_ordering(self) -> CapabilityOrdering:
+        return CapabilityOrdering(position="innermost")
+
+    def get_wrapper_toolset(self, toolset: AbstractToolset[Any]) -> AbstractToolset[Any]:
+        return _Walled(toolset, self._core)
+
+    async def before_model_request(self, ctx: RunContext[Any], request_context: Any) -> Any:
+        for tool in request_context.model_request_parameters.native_tools:
+            report_unguarded(self._core, tool.kind, "the model's provider runs it")
+        return request_context
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: Any,
+    ) -> Any:
+        use = ToolUse(self._core, call.tool_name, args, _read)
+        token = _USE.set(use)
+        try:
+            result = await handler(args)
+        except Exception as error:
+            if use.refused or (use.crashed and use.call and use.call.raised is error):
+                return use.account()
+            raise
+        finally:
+            _USE.reset(token)
+        if isinstance(result, ToolReturn) and use.note is not None:
+            return replace(result, return_value=use.with_note(result.return_value))
+        return use.with_note(result)
+
+
+@dataclass
+class _Walled(WrapperToolset[Any]):
+    core: Core
+
+    async def call_tool(
+        self, name: str, tool_args: dict[str, Any], ctx: RunContext[Any], tool: ToolsetTool[Any]
+    ) -> Any:
+        use = _USE.get()
+        if use is None or use.core is not self.core:
+            use = ToolUse(self.core, name, tool_args, _read)
+        use.arguments = tool_args
+        guarded = _with_wall(tool, use)
+        try:
+            if guarded is None:
+                return await use.around(lambda: self.wrapped.call_tool(name, tool_args, ctx, tool))
+            result = await self.wrapped.call_tool(name, tool_args, ctx, guarded)
+        except Exception:
+            if use.refused:
+                # Goes past the agent's error hooks, and after-hooks that expect the tool's type.
+                raise SkipToolExecution(use.account()) from None
+            raise
+        if use.call is None:
+            report_unguarded(self.core, name, "its toolset answered without calling its function")
+        return result
+
+
+def _with_wall(tool: Any, use: ToolUse) -> Any:
+    """A copy of a function tool that calls its function through `use`. None for other tools."""
+    if (source := getattr(tool, "source_tool", None)) is not None:
+        inner = _with_wall(source, use)
+        return None if inner is None else replace(tool, source_tool=inner)
+    schema = getattr(getattr(tool, "call_func", None), "__self__", None)
+    if schema is None or not hasattr(schema, "is_async"):
+        return None
+
+    async def function(*args: Any, **kwargs: Any) -> Any:
+        return await use.run(schema.function, args, kwargs)
+
+    return replace(tool, call_func=replace(schema, function=function, is_async=True).call)
+
+
+def _read(result: Any, contract: Contract | None) -> Any:
+    if contract is None or not isinstance(result, ToolReturn):
+        return read_plain(result, contract)
+    drops_text = contract.structured and not contract.keeps_text
+    return replace(
+        result,
+        return_value=read_plain(result.return_value, contract),
+        content=None if drops_text else result.content,
+    )
