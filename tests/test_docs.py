@@ -1,0 +1,85 @@
+"""The examples in the README and docs run, and their links lead somewhere."""
+
+import os
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from seawall._config.reader import parse_config
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FILE_NAME = re.compile(r"# ([\w./-]+\.\w+)\n")
+
+
+def blocks(page):
+    return re.findall(r"^```(\w+)\n(.*?)^```$", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def file_named_by(code):
+    found = FILE_NAME.match(code)
+    return found and found[1]
+
+
+def examples(language):
+    return [
+        pytest.param(page, index, id=f"{page.name}-{index}")
+        for page in PAGES
+        for index, (kind, _) in enumerate(blocks(page))
+        if kind == language
+    ]
+
+
+def write_files(page, before, folder):
+    """Blocks whose first line names a file are there for the examples that follow."""
+    for _, code in blocks(page)[:before]:
+        if (name := file_named_by(code)) and "/" not in name:
+            (folder / name).write_text(code)
+
+
+@pytest.mark.parametrize(("page", "index"), examples("python"))
+def test_python_example(page, index, tmp_path):
+    code = blocks(page)[index][1]
+    name = file_named_by(code) or "example.py"
+    if name.startswith("examples/"):
+        quoted = [line.strip() for line in code.splitlines()[1:]]
+        whole = [line.strip() for line in (ROOT / name).read_text().splitlines()]
+        assert "\n".join(quoted) in "\n".join(whole)
+        return
+    write_files(page, index, tmp_path)
+    (tmp_path / name).write_text(code)
+    run = subprocess.run([sys.executable, name], cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize(("page", "index"), examples("toml"))
+def test_toml_example(page, index, tmp_path, monkeypatch):
+    code = blocks(page)[index][1]
+    data = tomllib.loads(code)
+    if file_named_by(code) not in (None, "seawall.toml"):
+        assert data
+        return
+    for name in set(re.findall(r"\$\{(\w+)\}", code)) - set(os.environ):
+        monkeypatch.setenv(name, "0123456789abcdef" * 4)
+    write_files(page, index, tmp_path)
+    assert parse_config(data, folder=tmp_path).model_fields_set
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)$", page.read_text(), re.MULTILINE)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)\s]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
