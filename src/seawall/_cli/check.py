@@ -84,6 +84,8 @@ def _report(file: Path, config: Config | None, errors: tuple[Problem, ...]) -> d
 
 def _print(report: dict[str, Any]) -> None:
     out, rows = console(), report["dependencies"]
+    if not out.is_terminal:
+        out.width = 200
     table = Table(box=None, pad_edge=False)
     table.add_column("dependency", overflow="fold")
     for name in ("peers", "slots", "queue", "wait", "timeout", "drain"):

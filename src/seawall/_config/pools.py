@@ -37,9 +37,10 @@ def partitions_of(
     """The settings of all that has slots, by dependency and cell."""
     found: dict[tuple[str, str | None], DependencySettings] = {}
     for name, settings in dependencies.items():
-        found |= {(name, cell): own for cell, own in settings.cell.items()} or {
-            (name, None): settings
-        }
+        for cell, own in settings.cell.items():
+            found[name, cell] = own
+        if not settings.cell:
+            found[name, None] = settings
     return found
 
 

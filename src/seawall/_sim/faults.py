@@ -20,6 +20,8 @@ from seawall._policy.faults import Failure, Fault, refusal
 
 Proceed = Callable[[Attempt], Awaitable[Any]]
 
+#: The environment variable with the token that lets a drill put faults into a gateway.
+TOKEN_VARIABLE = "SEAWALL_CHAOS_TOKEN"
 #: What a malformed answer is, unless another is given.
 GARBAGE = "<html><body>Bad gateway</body></html>"
 

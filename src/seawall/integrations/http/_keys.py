@@ -39,7 +39,7 @@ def key_for(call: Call, request: Any) -> str:
         return call.key
     key, target = outer.call.key, hash((request.method, request.url.host, request.url.path))
     with _lock:
-        writes = _calls[call.tenant, key] = _calls.pop((call.tenant, key), None) or _Writes()
+        writes = _calls[call.tenant, key] = _calls.pop((call.tenant, key), _Writes())
         if len(_calls) > MAX_CALLS:
             _calls.popitem(last=False)
         made = writes.made.setdefault((id(outer), outer.started), Counter())

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-@cache
 def library_of(kind: type) -> Any:
     """The module, httpx or httpx2, that `kind` or one of its bases comes from."""
     for base in kind.__mro__:

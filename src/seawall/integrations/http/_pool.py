@@ -22,6 +22,10 @@ from typing import Any, NamedTuple, Self
 from seawall._engine.partition import Partition
 from seawall.integrations.http._library import as_stream, library_of
 
+#: Under the 5 s after which uvicorn and Node close an idle connection: a write that crossed that
+#: close would end as `executed: unknown`.
+_KEEP_ALIVE = 4.0
+
 
 class _Use(NamedTuple):
     """What two requests must have in common to use the same connection."""
@@ -106,6 +110,7 @@ class Pool:
                 if self._idle[index].use == use:
                     return _Line(use, self._idle.pop(index).transport)
         options = self._options | {"verify": self._context(library), "cert": None}
+        options["limits"] = library.Limits(keepalive_expiry=_KEEP_ALIVE)
         if options.get("proxy") is None and options.get("trust_env", True):
             options["proxy"] = None if options.get("uds") else _proxy_from_environment(url)
         kind = library.HTTPTransport if loop is None else library.AsyncHTTPTransport
