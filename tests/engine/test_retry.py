@@ -180,6 +180,14 @@ async def test_a_hedge_races_another_peer_and_the_loser_is_cancelled(idempotent,
     assert wall.status()["d"].in_flight == 0
 
 
+async def test_the_outcome_names_the_peer_that_won_the_race():
+    async def peer():
+        return await asyncio.sleep(3, seawall.current().peer)
+
+    out = await wall_with(idempotent=True, peers=[A, B], hedge={"after": 2})["d"].attempt(peer)
+    assert (out.attempts, out.peer) == (2, out.value)
+
+
 async def test_hedges_are_paid_from_the_retry_budget():
     wall, backend = wall_with(idempotent=True, hedge={"after": 1}), Backend(seconds=5)
     with wall.budget(retries=2):

@@ -162,16 +162,23 @@ class Core:
                 task.cancel()
             closers, self._async_closers = list(self._async_closers), {}
             await asyncio.gather(*(closer() for closer in closers), return_exceptions=True)
+            if self.storage is not None:
+                await asyncio.to_thread(self._run_closers)  # A frozen store takes its time.
         finally:
             self.close()
 
-    def close(self) -> None:
-        self._stop_admitting()
-        while self._closers:
+    def _run_closers(self) -> None:
+        with self._lock:
+            closers, self._closers = self._closers, []
+        for closer in reversed(closers):
             try:
-                self._closers.pop()()
+                closer()
             except Exception as error:
                 self.events.log.write(logging.ERROR, f"closing failed: {type(error).__name__}")
+
+    def close(self) -> None:
+        self._stop_admitting()
+        self._run_closers()
         for partition in self.partitions():
             partition.close()
         stop_idle_timer()

@@ -84,7 +84,7 @@ def conclude(
     if error is not None or attempt.expired:
         call.last = attempt
         return attempt.settle(error)
-    call.value = value
+    call.value, call.peer = value, attempt.peer
     if attempt.nested is not None and attempt.nested.fallback is not None:
         call.fallback = attempt.nested.fallback
     if attempt.deferred and not attempt.finished:

@@ -193,7 +193,7 @@ class Partition:
     def report_refusal(self, call: Call, failure: Failure) -> None:
         self.emit("refused", status=failure.status, reason=failure.reason, tenant=call.tenant)
         if failure.status is Status.BUSY:
-            self.warn_rarely("bulkhead", "full", failure.reason)
+            self.warn_rarely("bulkhead", "refusing", failure.reason)
 
     def warn_rarely(self, kind: str, state: str, reason: str) -> None:
         """Announce a state that has no clear end, at most once a minute."""
