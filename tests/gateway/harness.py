@@ -36,11 +36,11 @@ def _config(dependencies, root, settings):
 
 
 class Running:
-    def __init__(self, config):
+    def __init__(self, config, allow_chaos):
         sockets = Sockets.bind(config.gateway)
         self.admin_url = sockets.admin and url_of(sockets.admin)
         self.wall = Seawall._around(Core(config))
-        self.service = Service(self.wall._core, sockets)
+        self.service = Service(self.wall._core, sockets, allow_chaos=allow_chaos)
         self.url = self.service.url
         self.http = httpx.AsyncClient(
             base_url=self.url, verify=NO_ROOTS, timeout=60, trust_env=False
@@ -54,8 +54,8 @@ class Running:
 
 
 @asynccontextmanager
-async def gateway(dependencies, root=None, **settings):
-    running = Running(_config(dependencies, root, settings))
+async def gateway(dependencies, root=None, allow_chaos=False, **settings):
+    running = Running(_config(dependencies, root, settings), allow_chaos)
     await running.service.start()
     try:
         async with running.http:

@@ -46,6 +46,11 @@ def _load(file: Path | None, routes: dict[str, dict[str, Any]], flags: dict[str,
     return config
 
 
+def _log_to_stderr() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("seawall").setLevel(logging.INFO)
+
+
 @click.command("gateway")
 @config_option
 @click.option("--listen", metavar="HOST:PORT", help="Where to serve.  [default: 127.0.0.1:8080]")
@@ -55,6 +60,9 @@ def _load(file: Path | None, routes: dict[str, dict[str, Any]], flags: dict[str,
 @click.option("--a2a", multiple=True, metavar="NAME=URL", help="An A2A agent. May be repeated.")
 @click.option("--mcp", multiple=True, metavar="NAME=URL", help="An MCP server. May be repeated.")
 @click.option("--workers", type=int, metavar="N", help="Processes that share the same limits.")
+@click.option(
+    "--allow-chaos", is_flag=True, help="Let `seawall drill` inject faults. For staging only."
+)
 @click.pass_context
 def command(
     context: click.Context,
@@ -75,7 +83,7 @@ def command(
     routes = _routes(a2a=a2a, mcp=mcp)
     named = context.get_parameter_source("config") is not ParameterSource.DEFAULT
     file = config.expanduser() if named or not routes else None
+    allow_chaos = flags.pop("allow_chaos")
     given = {key: value for key, value in flags.items() if value is not None}
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("seawall").setLevel(logging.INFO)
-    run(lambda: _load(file, routes, given), click.echo)
+    _log_to_stderr()
+    run(lambda: _load(file, routes, given), click.echo, allow_chaos=allow_chaos)

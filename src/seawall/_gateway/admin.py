@@ -33,10 +33,15 @@ class Admin:
     """Readiness says whether to send traffic here. A sick peer does not change it: every instance
     would leave the load balancer together, and take the healthy routes with it."""
 
-    def __init__(self, app: App, is_ready: Callable[[], bool]) -> None:
+    def __init__(self, app: App, is_ready: Callable[[], bool], allow_chaos: bool) -> None:
         self._app = app
         self._is_ready = is_ready
         self._console = console_app(app.core)
+        self._chaos: Asgi | None = None
+        if allow_chaos:
+            from seawall._gateway.chaos import Chaos
+
+            self._chaos = Chaos(app.core)
         config = uvicorn.Config(
             self._answer,
             interface="asgi3",
@@ -70,11 +75,11 @@ class Admin:
             status, text = (200, "ready") if self._is_ready() else (503, "draining")
         elif not self._app.door.knows_host(host):
             status, text = 421, "the Host header is not one of gateway.allowed_hosts"
-        elif self._console is None:
-            status, text = 404, "try /healthz or /readyz"
-        else:
-            await self._console(scope, receive, send)
+        elif mounted := self._chaos if scope["path"] == "/chaos" else self._console:
+            await mounted(scope, receive, send)
             return
+        else:
+            status, text = 404, "not found"
         headers = [(b"content-type", b"text/plain"), (b"cache-control", b"no-store")]
         await send({"type": "http.response.start", "status": status, "headers": headers})
         await send({"type": "http.response.body", "body": f"{text}\n".encode()})

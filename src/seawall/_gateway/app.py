@@ -14,12 +14,13 @@ from seawall._gateway.door import Door
 from seawall._gateway.front import Front, Route
 from seawall._gateway.http.exchange import Exchange, Refused
 from seawall._gateway.links import Link, Links
+from seawall._gateway.mcp.front import McpFront
 from seawall._policy.budget import UNLIMITED
 from seawall._wire import jsonrpc
 from seawall._wire.budget import clamped, read_budget
 
 #: Each protocol is served under /<name>/<dependency>.
-FRONTS: dict[str, type[Front]] = {"a2a": A2aFront}
+FRONTS: dict[str, type[Front]] = {"a2a": A2aFront, "mcp": McpFront}
 
 
 class App:
@@ -39,6 +40,7 @@ class App:
 
     def reload(self, config: Config) -> None:
         """Apply a configuration whole, or raise ConfigError and change nothing."""
+        rehearse(config)
         old, links = self.links, Links(config)
         self.core.reconfigure(config)
         self._take(config, links)
@@ -99,6 +101,11 @@ class App:
     def drain(self) -> None:
         for front in self._fronts.values():
             front.drain()
+
+
+def rehearse(config: Config) -> App:
+    """An app that will never serve. Making it raises whatever making a real one would."""
+    return App(Core(config, passive=True))
 
 
 def _split(path: str) -> tuple[str, str, str]:

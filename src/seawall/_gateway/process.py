@@ -22,7 +22,8 @@ from seawall._config.problems import ConfigError, Problem
 from seawall._config.reader import parse_config
 from seawall._config.root import Config
 from seawall._engine.core import Core
-from seawall._gateway.app import App
+from seawall._engine.fleet.wiring import share_local_limits
+from seawall._gateway.app import rehearse
 from seawall._gateway.service import Service, Sockets, url_of
 
 log = logging.getLogger("seawall.gateway")
@@ -35,12 +36,14 @@ _SIGNALS = {signal.SIGTERM, signal.SIGINT} | (set() if _WINDOWS else {signal.SIG
 _RESTART_PAUSE = 1.0
 
 
-def run(load: Load, announce: Callable[[str], object]) -> None:
+def run(load: Load, announce: Callable[[str], object], *, allow_chaos: bool = False) -> None:
     """Serve until SIGTERM or SIGINT. `load` is called again at each SIGHUP."""
     config = load()
     settings = config.gateway
     if settings.workers > 1 and _WINDOWS:
         raise ConfigError("gateway", [Problem(("gateway", "workers"), "needs Linux or macOS")])
+    if allow_chaos and (settings.workers > 1 or settings.admin is None):
+        raise ConfigError("--allow-chaos", [Problem((), "needs the admin port and one worker")])
     paths = _routes_of(config)
     _raise_file_limit(settings.max_connections)
     sockets = Sockets.bind(settings)
@@ -50,7 +53,7 @@ def run(load: Load, announce: Callable[[str], object]) -> None:
     lines = [f"listening on {url}", *(f"  {url}{path}" for path in paths)]
     announce("\n".join(lines + ([f"admin on {url_of(sockets.admin)}"] if sockets.admin else [])))
     if settings.workers == 1:
-        _work(config, load, sockets, None)
+        _work(config, load, sockets, None, allow_chaos)
         return
     with tempfile.TemporaryDirectory(prefix="seawall-") as folder:
         _Supervisor(config, load, sockets, Path(folder)).run()
@@ -58,7 +61,7 @@ def run(load: Load, announce: Callable[[str], object]) -> None:
 
 def _routes_of(config: Config) -> list[str]:
     """Raises ConfigError for a configuration that the gateway cannot serve."""
-    paths = App(Core(config, passive=True)).paths
+    paths = rehearse(config).paths
     if not paths:
         cause = 'nothing to serve: give one protocol = "a2a" or "mcp", or use --a2a NAME=URL'
         raise ConfigError(str(config.path or "gateway"), [Problem(("dependency",), cause)])
@@ -95,13 +98,17 @@ def _reload(load: Load, apply: Callable[[Config], object]) -> bool:
     return True
 
 
-def _work(config: Config, load: Load, sockets: Sockets, group: str | None) -> None:
+def _work(
+    config: Config, load: Load, sockets: Sockets, group: str | None, allow_chaos: bool = False
+) -> None:
     """Run one worker. `group` names the gateway, if it has others."""
 
     async def serve() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         core = Core(config)
-        service = Service(core, sockets)
+        if group is not None:
+            share_local_limits(core, group=group, members=config.gateway.workers)
+        service = Service(core, sockets, allow_chaos=allow_chaos)
 
         def on_signal(number: int) -> None:
             if number not in (signal.SIGTERM, signal.SIGINT):

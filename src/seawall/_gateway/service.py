@@ -66,14 +66,16 @@ def url_of(sock: socket.socket, *, tls: bool = False) -> str:
 class Service:
     """Make it on the loop that will run it. It owns `core` and `sockets`, and closes them."""
 
-    def __init__(self, core: Core, sockets: Sockets) -> None:
+    def __init__(self, core: Core, sockets: Sockets, *, allow_chaos: bool = False) -> None:
         self._started_with = settings = core.config.gateway
         self._sockets = sockets
         self._tls = settings.tls.context() if settings.tls else None
         self.url = url_of(sockets.listen, tls=self._tls is not None)
         self.app = App(core)
         self.listener = Listener(self.app, self._share_of(settings))
-        self._admin = Admin(self.app, lambda: not self.listener.draining) if sockets.admin else None
+        self._admin = None
+        if sockets.admin is not None:
+            self._admin = Admin(self.app, lambda: not self.listener.draining, allow_chaos)
         self._hurry = False
 
     def _share_of(self, settings: Gateway) -> Gateway:

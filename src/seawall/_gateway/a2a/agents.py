@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+from operator import methodcaller
 
 from seawall._content.contract import Contract, meter_for
+from seawall._engine.context import now
+from seawall._engine.core import Core
 from seawall._gateway.a2a.answers import Answer
 from seawall._gateway.a2a.asks import Ask, Op
 from seawall._gateway.a2a.cards import CachedCard, Card
@@ -20,13 +23,23 @@ ASIDE_SECONDS = 30.0
 
 
 class Agent:
-    def __init__(self, link: Link, cards: CachedCard | None) -> None:
+    def __init__(self, link: Link, core: Core) -> None:
         self.link = link
-        self.cards = cards or CachedCard()
-        self.cards.expire()
+        self.cards = CachedCard(link, self._identified)
+        self._core = core
+
+    def _identified(self, identity: str) -> None:
+        whole, url, at = (
+            self._core.partition(self.link.owner.dependency),
+            self.link.owner.peer,
+            now(),
+        )
+        for part in (whole, *whole.cells.values()):
+            if (peer := part.admission.router.by_url.get(url)) is not None:
+                part.admission.update(methodcaller("identify", peer, identity, at), at)
 
     async def card(self) -> Card:
-        return self.cards.known(self.link) or await self.cards.get(self.link)
+        return self.cards.known() or await self.cards.get()
 
     async def send(self, ask: Ask, card: Card, op: Op | None, params: Json) -> Reply:
         """Send a request of our own making, or with no `op` the caller's as it came."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -16,15 +16,15 @@ from seawall._gateway.links import Link
 from seawall._gateway.replies import read_body
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._wire import jsonrpc
-from seawall._wire.jsonrpc import Json, Malformed
+from seawall._wire.jsonrpc import Json
 
 CARD_PATHS = ("/.well-known/agent-card.json", "/.well-known/agent.json")
 
 _MAX_BYTES = 2**20
 _FETCH_SECONDS = 3.0
-_FRESH_SECONDS = 60.0
 _RETRY_SECONDS = 1.0
 _MAX_AGE = re.compile(r"max-age=(\d{1,9})")
+_IN_PATHS = "/%:@!$&'()*+,;="
 _RPC, _REST = "JSONRPC", "HTTP+JSON"
 
 
@@ -86,7 +86,7 @@ def _path_on(link: Link, url: Any) -> str | None:
         return None
     if elsewhere and not f"{path}/".startswith(f"{own}/"):
         return None
-    return quote(path, safe="/%:@!$&'()*+,;=")
+    return quote(path, safe=_IN_PATHS)
 
 
 def rewritten(card: Json, url: str) -> Json:
@@ -117,20 +117,21 @@ async def fetch(link: Link, headers: Headers) -> Card:
 
     Raises `Failure` when the peer could not say.
     """
-    base = link.upstream.path.rstrip("/")
-    places = dict.fromkeys(start + path for path in CARD_PATHS for start in (base, ""))
+    base, own = link.upstream.path.rstrip("/"), link.settings.card.path
+    paths = CARD_PATHS if own in CARD_PATHS else [quote(own, safe=_IN_PATHS)]
+    places = dict.fromkeys(start + path for path in paths for start in (base, ""))
     try:
         async with asyncio.timeout(_FETCH_SECONDS):
             for place in places:
                 with await link.upstream.send("GET", link.target(place), headers) as reply:
                     await reply.head()
                     data = await read_body(reply, Meter(_MAX_BYTES))
-                if reply.status == 429 or reply.status in (500, 502, 503, 504):
-                    raise Failure(Fault.GATEWAY, f"its card gives HTTP {reply.status}")
+                if reply.status in (429, 500, 502, 503, 504):
+                    raise Failure(Fault.GATEWAY, f"its Agent Card gives HTTP {reply.status}")
                 if reply.status == 200 and (body := _parsed(data)) is not None:
                     return Card(link, body, reply.headers)
     except TimeoutError:
-        raise Failure(Fault.TIMEOUT, f"its card took over {_FETCH_SECONDS:g} s") from None
+        raise Failure(Fault.TIMEOUT, f"its Agent Card took over {_FETCH_SECONDS:g} s") from None
     return Card(link)
 
 
@@ -138,51 +139,73 @@ def _parsed(data: bytes) -> Json | None:
     try:
         body = jsonrpc.loads(data, exact=False)
         jsonrpc.dumps(body)
-    except (Malformed, ValueError):
+    except ValueError:
         return None
     return body if isinstance(body, dict) and any(_interfaces(body)) else None
 
 
 class CachedCard:
-    """One peer's card. Only its first use waits; a stale one is renewed in the background."""
+    """One peer's card. Only its first use waits; a stale one is renewed in the background.
 
-    def __init__(self) -> None:
+    A peer with no card to give is taken to serve at its configured URL, unless `card.keys` is set.
+
+    Args:
+        identified: Told whose signature each verified card bears.
+    """
+
+    def __init__(self, link: Link, identified: Callable[[str], object]) -> None:
+        self._link = link
+        self._identified = identified
         self._card: Card | None = None
         self._stale_at = -math.inf
         self._fetching: asyncio.Task[None] | None = None
-        #: Why the last fetch gave no answer.
+        #: Why the last fetch gave no card to use.
         self.failure: Failure | None = None
 
-    def known(self, link: Link) -> Card | None:
+    def inherit(self, older: CachedCard) -> None:
+        """After a reload, use the old card until it has been fetched again."""
+        if older._link.settings.card == self._link.settings.card:
+            self._card = older._card
+
+    def known(self) -> Card | None:
         """The card, if there is no need to wait for it."""
         if self._fetching is None and monotonic() >= self._stale_at:
-            self._fetching = asyncio.ensure_future(self._renew(link))
-        return self._card
+            self._fetching = asyncio.ensure_future(self._renew())
+        card = self._card
+        # A peer that has just come up should not be called at a path that is only a guess.
+        return None if card and card.body is None and self.failure and self._fetching else card
 
-    async def get(self, link: Link) -> Card:
-        """A peer with no card to give is taken to serve at its configured URL."""
-        card = self.known(link)
-        if (card is None or card.body is None) and self._fetching is not None:
+    async def get(self) -> Card:
+        if self.known() is None and self._fetching is not None:
             await asyncio.shield(self._fetching)
-        if self._card is None and self.failure is not None:
-            raise refusal(Fault.NOT_SENT, self.failure.reason)
-        assert self._card is not None
+        if self._card is None:
+            raise refusal(Fault.NOT_SENT, self.failure.reason if self.failure else "")
         return self._card
 
-    async def _renew(self, link: Link) -> None:
+    async def _renew(self) -> None:
+        link, rules = self._link, self._link.settings.card
         try:
-            self._card, self.failure = await fetch(link, {"accept": "application/json"}), None
-            stated = _MAX_AGE.search(self._card.headers.get("cache-control", ""))
-            fresh = min(max(int(stated[1]), 1), _FRESH_SECONDS) if stated else _FRESH_SECONDS
-            self._stale_at = monotonic() + fresh
+            card = await fetch(link, {"accept": "application/json"})
+            if rules.trusted:
+                self._card = None
+                self._verify(card)
+            self._card, self.failure = card, None
+            stated = _MAX_AGE.search(card.headers.get("cache-control", ""))
+            fresh = max(int(stated[1]), _RETRY_SECONDS) if stated else math.inf
+            self._stale_at = monotonic() + min(fresh, rules.ttl)
         except Failure as failure:
             self.failure = failure
-            if failure.fault is not Fault.NOT_SENT:
+            if failure.fault is not Fault.NOT_SENT and not rules.trusted:
                 self._card = self._card or Card(link)
             if self._card is not None:
                 self._stale_at = monotonic() + _RETRY_SECONDS
         finally:
             self._fetching = None
 
-    def expire(self) -> None:
-        self._stale_at = -math.inf
+    def _verify(self, card: Card) -> None:
+        from seawall._gateway.a2a.signing import verify_json
+
+        if card.body is None:
+            raise refusal(Fault.NOT_SENT, "it has no Agent Card for card.keys to verify")
+        link = self._link
+        self._identified(verify_json(jsonrpc.dumps(card.body), link.owner.peer, link.settings.card))

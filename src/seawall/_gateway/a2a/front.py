@@ -31,6 +31,7 @@ from seawall._wire.budget import MalformedBudget
 from seawall._wire.jsonrpc import Json, Malformed
 
 if TYPE_CHECKING:
+    from seawall._gateway.a2a.signing import Signer
     from seawall._gateway.app import App
 
 _REASONS = {kind.jsonrpc: kind.reason for kind in KINDS.values()}
@@ -48,9 +49,15 @@ class A2aFront(Front):
     def __init__(self, app: App) -> None:
         super().__init__(app)
         self._owners = Owners(app)
+        self._signer: Signer | None = None
 
     def reloaded(self) -> None:
         self._owners.reloaded()
+        key, self._signer = self.app.config.gateway.sign_cards, None
+        if key is not None or any(link.settings.card.trusted for link in self.app.links):
+            from seawall._gateway.a2a import signing
+
+            self._signer = signing.Signer(key) if key else None
 
     def refuse(self, exchange: Exchange, rest: str, refused: Refused) -> None:
         reason = "INTERNAL_ERROR" if refused.status >= 500 else "INVALID_REQUEST"
@@ -203,9 +210,9 @@ class A2aFront(Front):
         """From the first peer that has one. A card is public, so no tenant is asked for."""
         card = await self._any_card(ask)
         body = jsonrpc.dumps(self._for_callers(ask, card.body or {}))
-        etag = f'W/"{hashlib.sha256(jsonrpc.dumps([card.body, self._url(ask)])).hexdigest()[:32]}"'
+        etag = f'"{hashlib.sha256(body).hexdigest()[:32]}"'
         headers = JSON | card.headers | {"etag": etag}
-        if etag[2:] in ask.exchange.headers.get("if-none-match", ""):
+        if etag in ask.exchange.headers.get("if-none-match", ""):
             ask.exchange.respond(304, headers)
         else:
             ask.exchange.respond(200, headers, body)
@@ -214,13 +221,13 @@ class A2aFront(Front):
         name = ask.route.partition.name
         agents = self._owners.candidates(ask)
         for agent in agents:  # Each starts to fetch its own, so that dead peers wait side by side.
-            known = agent.cards.known(agent.link)
+            known = agent.cards.known()
             if known and known.body and agent.link.owner.dependency == name:
                 return known
         failure = None
         for agent in agents:
             try:
-                card = await agent.cards.get(agent.link)
+                card = await agent.cards.get()
                 forwarded = agent.link.settings.forward_credentials
                 if card.body is None and forwarded and agent.cards.failure is None:
                     headers = {k: v for k, v in ask.exchange.headers.items() if k in forwarded}
@@ -255,8 +262,6 @@ class A2aFront(Front):
             answer.headers = {k: v for k, v in answer.headers.items() if k != "etag"}
         answer.send(ask)
 
-    def _url(self, ask: Ask) -> str:
-        return self.app.door.base_url(ask.exchange) + ask.route.path
-
     def _for_callers(self, ask: Ask, card: Json) -> Json:
-        return cards.rewritten(card, self._url(ask))
+        card = cards.rewritten(card, self.app.door.base_url(ask.exchange) + ask.route.path)
+        return card if self._signer is None else self._signer.signed(card)

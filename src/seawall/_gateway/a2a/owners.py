@@ -41,7 +41,10 @@ class Owners:
 
     def reloaded(self) -> None:
         cards = {link.owner: agent.cards for link, agent in self.agents.items()}
-        self.agents = {link: Agent(link, cards.get(link.owner)) for link in self.app.links}
+        self.agents = {link: Agent(link, self.app.core) for link in self.app.links}
+        for link, agent in self.agents.items():
+            if link.owner in cards:
+                agent.cards.inherit(cards[link.owner])
 
     def add(self, run: Run) -> None:
         self._running.setdefault((run.ask.tenant, run.task_id), []).append(run)

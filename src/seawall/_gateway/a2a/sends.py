@@ -10,11 +10,11 @@ from seawall._engine import blame, path
 from seawall._engine.call import Call, Lazy, Options
 from seawall._engine.context import current_attempt
 from seawall._gateway.a2a.agents import Agent
-from seawall._gateway.a2a.answers import JSON, Answer
+from seawall._gateway.a2a.answers import Answer
 from seawall._gateway.a2a.asks import Ask, Op
 from seawall._gateway.a2a.owners import Owners
 from seawall._gateway.a2a.tasks import Run
-from seawall._gateway.http.headers import for_caller, media_type, without
+from seawall._gateway.http.headers import for_caller, without
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Fallback, Status
 from seawall._wire import jsonrpc
@@ -108,11 +108,12 @@ def _as_one_body(run: Run, answer: Answer) -> None:
     """Give an event, or a task that was asked for later, the headers of the reply to the send."""
     if answer.event is None and answer.error is not None:
         return
-    kind = media_type(run.ask.exchange.headers) if run.ask.rest else ""
     answer.headers = for_caller(run.headers)
     if answer.headers.get("content-type", "").startswith("text/"):
         answer.headers = without(answer.headers, _OF_A_STREAM)
-        answer.headers["content-type"] = kind if kind.endswith("+json") else JSON["content-type"]
+        answer.headers["content-type"] = (
+            "application/a2a+json" if run.ask.rest else "application/json"
+        )
     if run.ask.rest and isinstance(answer.error, dict):
         code = answer.error.get("code")
         answer.status = code if type(code) is int and 400 <= code < 600 else 500

@@ -81,7 +81,7 @@ class Run:
     async def start(self, blocking: bool) -> None:
         """Send the message, and take in the first of what comes back."""
         ask, agent = self.ask, self.agent
-        card = agent.cards.known(agent.link) or await agent.card()
+        card = agent.cards.known() or await agent.card()
         budget = spending.remote_budget(self.attempt)
         passed = write_budget(budget.seconds, budget.depth, budget.fanout, budget.retries)
         metadata = {**(ask.message.get("metadata") or {}), BUDGET_KEY: passed}
@@ -194,6 +194,7 @@ class Run:
         if kind != "task":
             raise invalid("the answer to GetTask is not a task")
         self.answer, self._fold, self._changed = answer, Fold(task), True
+        self._hide_budget(answer, task)
         self._note(task, task.get("id"))
         if self._relays and not self.state.running:
             self._catch_up(task)
@@ -238,6 +239,7 @@ class Run:
         elif kind == "task":
             resumes = self._relays and self.task_id and not self._accepted
             self.answer, self._changed = answer, False
+            self._hide_budget(answer, body)
             if not (self._relays or self.told) or self.agent.link.settings.judge is not None:
                 self._fold = Fold(body)
             self._note(body, body.get("id"))
@@ -252,6 +254,18 @@ class Run:
     def _relay(self, answer: Answer) -> None:
         if answer.check(self._check):
             self.answers.append(answer)
+
+    def _hide_budget(self, answer: Answer, task: Json) -> None:
+        """A task's history repeats the message. Leave out a budget that the caller never wrote."""
+        sent, history = self.ask.message, task.get("history")
+        if not isinstance(history, list) or BUDGET_KEY in (sent.get("metadata") or ()):
+            return
+        for message in history:
+            metadata = message.get("metadata") if isinstance(message, dict) else None
+            if isinstance(metadata, dict) and metadata.pop(BUDGET_KEY, None) is not None:
+                answer.raw = None
+                if not metadata:
+                    del message["metadata"]
 
     def _note(self, holder: Json, task_id: object) -> None:
         self._status, self.state = holder, _state_in(holder)
