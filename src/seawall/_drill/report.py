@@ -6,7 +6,7 @@ Every function escapes the text it is given. Only `Html` passes as markup.
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from seawall._engine.log import printable
+from seawall._content.quoting import printable
 
 _POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 _STYLE = """

@@ -16,11 +16,13 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 520, 10, 186
 _TIME_STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 14400, 43200)
 
 
-def plot(title: str, lines: Mapping[str, Points], *, bands: Iterable[Band] = ()) -> Html:
+def plot(
+    title: str, lines: Mapping[str, Points], *, bands: Iterable[Band] = (), until: float = 0.0
+) -> Html:
     """One figure. Both axes start at zero; put the unit in the title."""
     bands = list(bands)
     points = [point for line in lines.values() for point in line]
-    end = max([at for at, _ in points] + [until for _, until, _ in bands], default=0) or 1.0
+    end = max([at for at, _ in points] + [band[1] for band in bands] + [until]) or 1.0
     highest = max((value for _, value in points if value is not None), default=0) or 1.0
     step = _round_step(highest / 4)
     top = step * math.ceil(highest / step - 1e-9)
@@ -32,9 +34,9 @@ def plot(title: str, lines: Mapping[str, Points], *, bands: Iterable[Band] = ())
         return round(_BOTTOM - (_BOTTOM - _TOP) * value / top, 1)
 
     shapes = [
-        f'<rect class="band" x="{x(start)}" y="{_TOP}" width="{max(1, x(until) - x(start)):.1f}" '
+        f'<rect class="band" x="{x(start)}" y="{_TOP}" width="{max(1, x(stop) - x(start)):.1f}" '
         f'height="{_BOTTOM - _TOP}"><title>{text(label)}</title></rect>'
-        for start, until, label in bands
+        for start, stop, label in bands
     ]
     for value in (step * n for n in range(round(top / step) + 1)):
         shapes.append(

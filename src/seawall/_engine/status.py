@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from seawall._policy.breaker import CLOSED, HALF_OPEN, OPEN, BreakerState
 from seawall._policy.doubt import Doubt
@@ -31,6 +31,8 @@ class PeerStatus:
     """
 
     url: str | None
+    #: From a verified Agent Card, if there is one.
+    identity: str | None
     in_flight: int
     breaker: BreakerState
     #: Why the breaker is not closed.
@@ -81,12 +83,14 @@ class DependencyStatus:
     hedges: int
     fallbacks: int
     peers: tuple[PeerStatus, ...]
+    #: None when no store is configured.
+    store: Literal["up", "down"] | None
 
 
 def status_of(partition: Partition, now: float) -> DependencyStatus:
     if partition.cells:
         return _of_cells(partition, [status_of(cell, now) for cell in partition.cells.values()])
-    admission, counters = partition.admission, partition.counters
+    admission, counters, storage = partition.admission, partition.counters, partition.core.storage
     with admission.lock:
         peers = tuple(_of_peer(admission.router, peer, now) for peer in admission.router.peers)
         held_open = partition.overridden.breaker == "open"
@@ -104,6 +108,7 @@ def status_of(partition: Partition, now: float) -> DependencyStatus:
             hedges=counters.hedges,
             fallbacks=counters.fallbacks,
             peers=peers,
+            store=None if storage is None else "down" if storage.down else "up",
         )
 
 
@@ -114,6 +119,7 @@ def _of_peer(router: Router, peer: Peer, now: float) -> PeerStatus:
     factors, rates = router.chooser.factors(peer, now), peer.health.rates(norm, now)
     return PeerStatus(
         url=peer.url,
+        identity=peer.identity,
         in_flight=len(peer.running),
         breaker=HALF_OPEN if due else breaker.state,
         cause=breaker.cause,
@@ -176,4 +182,5 @@ def _of_cells(partition: Partition, cells: list[DependencyStatus]) -> Dependency
         hedges=sum(cell.hedges for cell in cells),
         fallbacks=sum(cell.fallbacks for cell in cells),
         peers=tuple(peer for cell in cells for peer in cell.peers),
+        store=cells[0].store,
     )

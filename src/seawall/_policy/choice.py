@@ -60,7 +60,7 @@ class Chooser:
                 if not peer.breaker.admits(now):
                     continue
                 # A retry or a hedge is a second chance, and is not spent on an experiment.
-                standing = _TRIPPED if avoid else _PROBE
+                standing = _PROBE if not avoid and doubts.has_sat_out(peer) else _TRIPPED
             elif (doubt := doubts.of.get(peer)) is not None:
                 due = not avoid and doubts.probe_is_due(peer, doubt, now)
                 standing = _PROBE if due else _TRIPPED if peer in held else _DOUBTED

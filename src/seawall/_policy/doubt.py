@@ -19,6 +19,8 @@ _LONGEST_WAIT = 3
 _CALLS_PER_MEDIAN = 4
 #: But calls are waited for no longer than this many seconds for each median.
 _SECONDS_PER_MEDIAN = 4.0
+#: Each probe that fails adds this many calls to the fewest before the next, however long they take.
+_CALLS_PER_FAILED_PROBE = 6
 #: A start is worked out from an ending and a latency, which rounds.
 _ROUNDING = 1e-6
 _USUAL = DoubtSettings.model_construct()
@@ -36,6 +38,7 @@ class Doubt:
     soonest: float = 0.0
     calls: int = 0
     latest: float = 0.0
+    least_calls: int = 0
 
 
 class Doubts:
@@ -53,9 +56,16 @@ class Doubts:
         return latency > self._norm.yardstick(peer, self.of).p95
 
     def probe_is_due(self, peer: Peer, doubt: Doubt, now: float) -> bool:
+        if doubt.slow and doubt.waits == 1 and not peer.running and not peer.health.troubled:
+            return True  # It has answered all that it was given, so it may only have had a queue.
         if now < doubt.soonest or (self._norm.calls < doubt.calls and now < doubt.latest):
             return False
-        return not peer.awaited(doubt.since)
+        return self.has_sat_out(peer) and not peer.awaited(doubt.since)
+
+    def has_sat_out(self, peer: Peer) -> bool:
+        """With calls minutes apart every wait has ended by the next, which would always be lost."""
+        doubt = self.of.get(peer)
+        return doubt is None or self._norm.calls >= doubt.least_calls
 
     def check_overdue(self, peer: Peer, awaited: list[float], now: float) -> None:
         """Doubt a trusted peer if enough of `awaited`, newest first, are already slow."""
@@ -92,6 +102,7 @@ class Doubts:
         # An answer in the pool's tail may be a slow peer's lucky one: it only earns another probe.
         doubt.good += not doubt.slow or latency <= self._tail()
         doubt.soonest = doubt.latest = -math.inf
+        doubt.least_calls = 0
         return doubt.good >= self.settings.good_probes
 
     def _tail(self) -> float:
@@ -107,11 +118,11 @@ class Doubts:
         if peer not in self.of and self.settings is not None:
             doubt = self.of[peer] = Doubt(cause, slow, now)
             self._wait(doubt, now)
-            self._announce(Change("doubt", peer, "doubted", cause))
+            self._announce(Change("peer", peer, "doubted", cause))
 
     def end(self, peer: Peer, cause: str) -> None:
         if peer in self.of:
-            self._announce(Change("doubt", peer, "trusted", cause))
+            self._announce(Change("peer", peer, "trusted", cause))
         self.forget(peer)
 
     def forget(self, peer: Peer) -> None:
@@ -124,9 +135,10 @@ class Doubts:
         doubt.soonest = now + medians * self._norm.median
         doubt.calls = self._norm.calls + medians * _CALLS_PER_MEDIAN
         doubt.latest = now + medians * _SECONDS_PER_MEDIAN
+        doubt.least_calls = self._norm.calls + (doubt.waits - 1) * _CALLS_PER_FAILED_PROBE
 
     def next_probe(self, doubt: Doubt, now: float) -> float:
-        """Seconds until a probe may go, if no more calls come."""
+        """Seconds until a probe may go. In sparse traffic it also waits for a few calls."""
         enough_calls = self._norm.calls >= doubt.calls
         return max(0.0, doubt.soonest - now, 0.0 if enough_calls else doubt.latest - now)
 

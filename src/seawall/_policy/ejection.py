@@ -81,7 +81,7 @@ class Ejector:
         record = self._records[peer]
         if now - record.reported_at >= _REPORT_EVERY:
             record.reported_at = now
-            self._announce(Change("ejection", peer, "spared", reason))
+            self._announce(Change("peer", peer, "spared", reason))
 
     def _outlier(self, peer: Peer, failed: bool, now: float) -> Trip | None:
         rule = self.settings.success_rate

@@ -39,7 +39,7 @@ class Norm:
         self.known = False
         self.median = _GUESSED_MEDIAN
         self.log_median = 0.0
-        self.p90 = math.inf
+        self.p90 = self.p95 = math.inf
         #: The standard deviation of the logarithm of a latency.
         self.spread = 0.0
         # Recent endings: the peer, and the latency of a success or None for a failure.
@@ -60,9 +60,9 @@ class Norm:
         ordered = sorted([latency for _, latency in self._recent if latency is not None])
         if len(ordered) < _ENOUGH:
             return
-        low, self.median, high, self.p90 = (
+        low, self.median, high, self.p90, self.p95 = (
             max(LEAST_LATENCY, ordered[int(len(ordered) * share)])
-            for share in (0.25, 0.5, 0.75, 0.9)
+            for share in (0.25, 0.5, 0.75, 0.9, 0.95)
         )
         self.known = True
         self.log_median = math.log(self.median)

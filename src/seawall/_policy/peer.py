@@ -24,6 +24,8 @@ class Peer:
     def __init__(self, url: str | None, breaker: BreakerSettings | None) -> None:
         #: None for the implicit peer of a local function.
         self.url = url
+        #: Who answers there, by a verified Agent Card.
+        self.identity: str | None = None
         #: The holders of its slots, oldest first, each with the time it took one.
         self.running: dict[Holder, float] = {}
         self.breaker = Breaker(breaker)

@@ -13,12 +13,15 @@ from seawall._config.dependency import DependencySettings
 from seawall._policy.breaker import CLOSED, HALF_OPEN, NO_EPOCH, OPEN
 from seawall._policy.changes import Change
 from seawall._policy.choice import Chooser
-from seawall._policy.doubt import Doubts
+from seawall._policy.doubt import Doubt, Doubts
 from seawall._policy.ejection import Ejector
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.health import Health
 from seawall._policy.norm import Norm
 from seawall._policy.peer import Holder, Peer
+
+#: The scores of this many removed identities are kept.
+MAX_DEPARTED = 256
 
 _PROBE_GUESS = 1.0
 _TIMEOUTS = (Fault.TIMEOUT, Fault.CUT_SLOW)
@@ -54,6 +57,7 @@ class Router:
         self.chooser = Chooser(self.norm, self.doubts, rng)
         # For as long as a call refers to a removed peer, its slots are still in use.
         self._removed: WeakValueDictionary[str | None, Peer] = WeakValueDictionary()
+        self._departed: dict[str, tuple[Health, Doubt | None]] = {}
         self.configure(settings)
 
     def _announce(self, change: Change) -> None:
@@ -73,7 +77,7 @@ class Router:
         self.doubts.settings = None if self.lone else settings.routing.doubt
         for url, peer in before.items():
             if url not in self.by_url:
-                self._removed[url] = peer
+                self._remove(peer)
             if url not in self.by_url or self.doubts.settings is None:
                 self.doubts.forget(peer)
         for peer in self.peers:
@@ -83,13 +87,36 @@ class Router:
         self.chooser.peers, self.chooser.slots = self.peers, self.slots
         self.chooser.compare_all = settings.routing.compare_all
 
+    def _remove(self, peer: Peer) -> None:
+        self._removed[peer.url] = peer
+        if peer.identity is not None:
+            self._departed[peer.identity] = peer.health, self.doubts.of.get(peer)
+            if len(self._departed) > MAX_DEPARTED:
+                del self._departed[next(iter(self._departed))]
+
     def _new_peer(self, url: str | None) -> Peer:
         peer = self._removed.pop(url, None)
         if peer is None:
             return Peer(url, self.settings.breaker)
         peer.breaker.close(None)
-        peer.health = Health()
+        peer.health, peer.identity = Health(), None
         return peer
+
+    def identify(self, peer: Peer, identity: str, now: float) -> None:
+        """Key a peer's score to a verified identity, which replicas may share.
+
+        A new identity at an old URL starts afresh. One that was removed gets its old score back.
+        """
+        if identity == peer.identity or self.by_url.get(peer.url) is not peer:
+            return
+        replaced, peer.identity = peer.identity is not None, identity
+        if replaced:
+            peer.health = Health()
+            self.doubts.end(peer, "another agent answers at this URL")
+        if identity in self._departed:
+            peer.health, doubt = self._departed.pop(identity)
+            if doubt is not None:
+                self.doubts.begin(peer, doubt.cause, doubt.slow, now)
 
     def pick(self, request: Request, now: float) -> Peer | None:
         """The best peer that has a free slot and may take this request now."""
@@ -214,9 +241,9 @@ class Router:
             if trip is not None and not (recovering and not breaker.is_slow(latency)):
                 self._tripped(peer, trip.cause, fault is None or fault in _TIMEOUTS, now)
         elif fault is not None:
-            self._eject(peer, "the probe failed", now)
+            self._eject(peer, "the probe failed", now, latency)
         elif breaker.is_slow(latency):
-            self._eject(peer, "the probe was slow", now)
+            self._eject(peer, "the probe was slow", now, latency)
         else:
             self._close(peer, "the probe succeeded", now)
 
@@ -228,8 +255,11 @@ class Router:
         for other, own_cause in self.ejector.to_eject(peer, cause, now).items():
             self._eject(other, own_cause, now)
 
-    def _eject(self, peer: Peer, cause: str, now: float) -> None:
-        self.open(peer, cause, now, self.ejector.time_out(peer, self._cooldown(), now))
+    def _eject(self, peer: Peer, cause: str, now: float, probed: float = 0.0) -> None:
+        """The time that a probe took counts as served, or a hang would delay every recovery."""
+        cooldown = self._cooldown()
+        seconds = self.ejector.time_out(peer, cooldown, now) - probed
+        self.open(peer, cause, now, max(cooldown, seconds))
 
     def _cooldown(self) -> float:
         return self.settings.breaker.cooldown if self.settings.breaker else 0.0
@@ -273,9 +303,5 @@ class Router:
 
     def p95(self, peer: Peer) -> float | None:
         """The p95 of recent successes, by which a call on `peer` is judged slow."""
-        own = peer.health.p95()
-        if self.lone is not None or not self.norm.known:
-            return own
-        # A slow peer's own record would excuse it, and a new peer has none.
-        others = self.norm.yardstick(peer, self.doubts.of).p95
-        return others or own
+        # In a pool, a slow peer's own record would excuse it, and a new peer has none.
+        return self.norm.p95 if self.norm.known else peer.health.p95()

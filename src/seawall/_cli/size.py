@@ -1,0 +1,138 @@
+"""`seawall size`: slots from a rate and latencies."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from seawall._cli.common import UsageProblem, config_option, duration, json_option, print_json
+from seawall._config.dependency import DependencySettings
+from seawall._config.problems import nearest
+from seawall._config.reader import load_config
+from seawall._policy.sizing import HEADROOM, Demand, Latency, slots_for
+from seawall._sim.scenario import parse_rate
+
+#: Healthy traffic should be refused more rarely than this.
+RARELY = 0.001
+_MOST_SLOTS = 100_000
+_COUNT = click.IntRange(1, _MOST_SLOTS)
+
+
+@click.command()
+@click.argument("name", required=False)
+@click.option(
+    "--rate", type=parse_rate, required=True, metavar="RATE", help="Peak calls, as 4 or 90/min."
+)
+@click.option("--latency", type=duration, metavar="TIME", help="The median latency.")
+@click.option("--p99", type=duration, metavar="TIME", help="The 99th percentile of latency.")
+@click.option("--headroom", type=click.FloatRange(1, 100), default=HEADROOM, show_default=True)
+@click.option("--peers", type=_COUNT, help="Replicas that share the calls.")
+@click.option("--slots", type=_COUNT, help="Also give the busy rate with this many on each peer.")
+@click.option("--wait", type=duration, metavar="TIME", help="How long a call may wait for a slot.")
+@config_option
+@json_option
+def command(
+    name: str | None,
+    rate: float,
+    latency: float | None,
+    p99: float | None,
+    headroom: float,
+    peers: int | None,
+    slots: int | None,
+    wait: float | None,
+    config: Path,
+    as_json: bool,
+) -> None:
+    """Work out slots from a rate and latencies.
+
+    Slots are peak rate × p99 × headroom, and at least 2. The busy rate is the share of healthy,
+    randomly arriving calls that would still be refused. With NAME, that dependency's peers, slots,
+    wait and queue are read from the config.
+    """
+    settings = _settings(name, config)
+    demand = Demand(
+        rate,
+        _latency(latency, p99),
+        peers or len(settings.peers) or 1,
+        settings.wait if wait is None else wait,
+        settings.queue,
+    )
+    longest = max(demand.latency.p99, demand.latency.mean)
+    if math.isnan(headroom) or rate * longest * headroom > _MOST_SLOTS:
+        raise UsageProblem(f"that does not fit in {_MOST_SLOTS:,} slots; check the units")
+    sizes = size(demand, headroom, slots or (settings.slots if name else None))
+    if as_json:
+        print_json(sizes)
+    else:
+        click.echo("\n".join(_lines(sizes)))
+
+
+def _settings(name: str | None, file: Path) -> DependencySettings:
+    given = click.get_current_context().get_parameter_source("config")
+    if name is None:
+        asked = given is not click.core.ParameterSource.DEFAULT
+        return load_config(file).defaults if asked else DependencySettings()
+    known: dict[str, DependencySettings] = {}
+    for whole, settings in load_config(file).dependency.items():
+        known.update({f"{whole}/{cell}": own for cell, own in settings.cell.items()})
+        if not settings.cell:
+            known[whole] = settings
+    if name not in known:
+        raise UsageProblem(f"{file} has no dependency or cell named {name!r}{nearest(name, known)}")
+    return known[name]
+
+
+def _latency(median: float | None, p99: float | None) -> Latency:
+    either = median or p99
+    if not either or 0 in (median, p99):
+        raise UsageProblem("give --latency, --p99 or both, as times above zero such as 1.5s")
+    try:
+        return Latency.between(either, p99 or either)
+    except ValueError as error:
+        raise UsageProblem(str(error)) from None
+
+
+def size(demand: Demand, headroom: float, current: int | None) -> dict[str, Any]:
+    slots = slots_for(demand.rate, demand.latency.p99, headroom, demand.peers)
+
+    def choice(count: int) -> dict[str, Any]:
+        return {"slots": count, "busy_rate": round(demand.busy_rate(count), 6)}
+
+    return choice(slots) | {
+        "rate": demand.rate,
+        "latency": demand.latency.median,
+        "p99": round(demand.latency.p99, 6),
+        "headroom": headroom,
+        "peers": demand.peers,
+        "wait": demand.wait,
+        "mean_in_flight": round(demand.rate * demand.latency.mean, 3),
+        "rarely_busy": choice(demand.slots_for_busy_rate(RARELY)),
+        "current": None if current is None else choice(current),
+    }
+
+
+def _lines(sizes: dict[str, Any]) -> list[str]:
+    each = f" ÷ {sizes['peers']} peers" if sizes["peers"] > 1 else ""
+    rows = [
+        (sizes, "proposed"),
+        (sizes["rarely_busy"], f"the fewest that refuse under {RARELY:.1%}"),
+    ]
+    if sizes["current"]:
+        rows.append((sizes["current"], "yours"))
+    lines = [
+        f"slots = {sizes['slots']}",
+        f"  {sizes['rate']:.4g} calls/s × {sizes['p99']:.4g} s × {sizes['headroom']:g} headroom"
+        f"{each}, and at least 2",
+        "",
+        f"Healthy calls refused as busy, with random arrivals and a {sizes['wait']:g} s wait:",
+    ]
+    for row, label in rows:
+        busy = f"{row['busy_rate']:.2%}" if row["busy_rate"] >= 0.0001 else "<0.01%"
+        lines.append(f"  {row['slots']:>6} slots  {busy:>7}  {label}")
+    if sizes["latency"] == sizes["p99"]:
+        lines += [
+            "",
+            "All calls are taken to last alike. Give --latency and --p99 for a spread.",
+        ]
+    return lines

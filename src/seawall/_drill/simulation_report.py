@@ -1,0 +1,160 @@
+"""A simulation's summary as tables, for the terminal and the page, and as plots over time."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+from seawall._drill import report
+from seawall._drill.report_plot import COLOURS, Band, Points, plot
+
+Summary = dict[str, Any]
+
+
+class Table(NamedTuple):
+    title: str
+    header: tuple[str, ...]
+    rows: list[tuple[str, ...]]
+    #: The indexes of the columns that hold numbers.
+    numbers: tuple[int, ...]
+
+
+def subtitle(summary: Summary) -> str:
+    return (
+        f"{_clock(summary['duration'])} of virtual time, seed {summary['seed']}. "
+        "Latencies are of answered calls."
+    )
+
+
+def tables(summary: Summary) -> list[Table]:
+    dependencies = summary["dependencies"].items()
+    figures = ("calls", "ok", "p50", "p99", "the rest")
+    calls = [(name, *_figures(own), _also(own)) for name, own in dependencies if own["calls"]]
+    faults = [
+        (_fault(summary, f), _span(f), _percent(f["share_sent_to_it"]), *_figures(f))
+        for f in summary["faults"]
+    ]
+    peers = [
+        (name, f"{number} {peer['url'] or 'local'}", *_peer_figures(peer, own))
+        for name, own in dependencies
+        for number, peer in enumerate(own["peers"], 1)
+    ]
+    counts = ("attempts", "share", "failed", "opened")
+    every = [
+        Table("Calls", ("dependency", *figures, "also"), calls, (1, 2, 3, 4)),
+        Table(
+            "During each fault", ("fault", "when", "sent to it", *figures), faults, (2, 3, 4, 5, 6)
+        ),
+        Table("Peers", ("dependency", "peer", *counts), peers, (2, 3, 4, 5)),
+    ]
+    return [table for table in every if table.rows]
+
+
+def _figures(part: Summary) -> tuple[str, ...]:
+    calls, outcomes = part["calls"], part["outcomes"]
+    rest = ", ".join(f"{count:,} {status}" for status, count in outcomes.items() if status != "ok")
+    ok = _percent(outcomes.get("ok", 0) / calls if calls else None)
+    return f"{calls:,}", ok, _seconds(part["p50"]), _seconds(part["p99"]), rest
+
+
+def _also(own: Summary) -> str:
+    counts = {"retried": own["retries"], "hedged": own["hedges"]}
+    counts |= {f"would be {status}": count for status, count in own["observed"].items()}
+    return ", ".join(f"{count:,} {what}" for what, count in counts.items() if count)
+
+
+def _peer_figures(peer: Summary, own: Summary) -> tuple[str, ...]:
+    total = sum(other["attempts"] for other in own["peers"])
+    share = _percent(peer["attempts"] / total if total else None)
+    return f"{peer['attempts']:,}", share, f"{peer['failed']:,}", f"{peer['ejections']:,}"
+
+
+def _fault(summary: Summary, fault: Summary) -> str:
+    name, hit = fault["dependency"], fault["peers"]
+    everyone = len(hit) == len(summary["dependencies"][name]["peers"])
+    whom = "" if everyone else f" peer {', '.join(map(str, hit))}"
+    return f"{name}{whom}: {fault['kind']}"
+
+
+def _span(fault: Summary) -> str:
+    return f"{_clock(fault['from'])}-{_clock(fault['until'])}"
+
+
+def _percent(share: float | None) -> str:
+    """Rounding never makes "nearly all" into all, or "a few" into none."""
+    if share is None:
+        return "-"
+    return f"{min(max(share, 0.001), 0.999) if 0 < share < 1 else share:.1%}"
+
+
+def _seconds(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.3g} ms"
+    return f"{seconds:.3g} s" if seconds < 999 else f"{seconds:,.0f} s"
+
+
+def _clock(seconds: float) -> str:
+    tenths = round(seconds * 10)
+    minutes, rest = divmod(tenths, 600)
+    lead = f"{minutes // 60}:{minutes % 60:02}" if minutes >= 60 else str(minutes)
+    return f"{lead}:{rest / 10:04.1f}".removesuffix(".0")
+
+
+def page(summary: Summary, title: str) -> str:
+    parts = [report.paragraph(note) for note in summary["not_simulated"]]
+    for table in tables(summary):
+        parts += [report.heading(table.title), report.table(*table[1:3], numbers=table.numbers)]
+    for name in summary["dependencies"]:
+        parts.append(report.heading(f"{name} over time"))
+        if faults := [fault for fault in summary["faults"] if fault["dependency"] == name]:
+            shaded = "; ".join(f"{_fault(summary, fault)}, {_span(fault)}" for fault in faults)
+            parts.append(report.paragraph(f"Shaded: {shaded}", soft=True))
+        parts.append(report.grid(_plots(summary, name, faults)))
+    if summary["events"]:
+        rows = [(_clock(event["at"]), event["text"]) for event in summary["events"]]
+        parts += [report.heading("Changes of state"), report.table(("at", "what"), rows)]
+    if summary["events_left_out"]:
+        parts.append(report.paragraph(f"And {summary['events_left_out']:,} more.", soft=True))
+    return report.page(title, subtitle(summary), parts)
+
+
+def _plots(summary: Summary, name: str, faults: list[Summary]) -> Iterator[report.Html]:
+    own = summary["dependencies"][name]
+    steps = own["timeline"]
+    width = summary["duration"] / len(steps)
+    bands: list[Band] = [(f["from"], f["until"], _fault(summary, f)) for f in faults]
+
+    figure = partial(plot, bands=bands, until=summary["duration"])
+
+    def line(value: Callable[[Summary], float | None], offset: float = 0.5) -> Points:
+        return [(step["from"] + width * offset, value(step)) for step in steps]
+
+    def ending(status: str) -> Points:
+        return line(lambda step: step["outcomes"].get(status, 0) / width)
+
+    def sent_to(indexes: list[int]) -> Points:
+        return line(lambda step: sum(step["attempts"][i] for i in indexes) / len(indexes) / width)
+
+    if own["calls"]:
+        statuses = sorted(own["outcomes"], key=lambda status: status != "ok")
+        yield figure("Calls a second, by outcome", {s: ending(s) for s in statuses})
+        latency = {"p50": line(lambda step: step["p50"]), "p99": line(lambda step: step["p99"])}
+        yield figure("Latency of answered calls, in seconds", latency)
+    sent = {label: sent_to(indexes) for label, indexes in _peer_groups(own, faults).items()}
+    yield figure("Attempts a second, by peer", sent)
+    held = {
+        "in flight": line(lambda s: s["in_flight"], 1),
+        "waiting": line(lambda s: s["waiting"], 1),
+    }
+    yield figure("Calls in flight and waiting", held)
+
+
+def _peer_groups(own: Summary, faults: list[Summary]) -> dict[str, list[int]]:
+    """A line for each peer while the colours last; beyond that, the sick and the well."""
+    peers = own["peers"]
+    if len(peers) <= COLOURS:
+        return {f"{i + 1} {peer['url'] or 'local'}": [i] for i, peer in enumerate(peers)}
+    sick = {number - 1 for fault in faults for number in fault["peers"]}
+    groups = {"with no fault": set(range(len(peers))) - sick, "with a fault": sick}
+    return {f"mean of {len(i)} {label}": sorted(i) for label, i in groups.items() if i}

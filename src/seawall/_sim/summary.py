@@ -1,0 +1,103 @@
+"""A run boiled down to JSON-ready figures, which the table and the report both show."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from seawall._sim.scenario import Outage, peers_of
+from seawall._sim.simulation import FALLBACK, STEPS, Ending, Run
+
+_ANSWERED = ("ok", FALLBACK)
+
+
+def percentile(ordered: Sequence[float], percent: float) -> float | None:
+    """By nearest rank, so it is always a value that occurred."""
+    return ordered[math.ceil(len(ordered) * percent / 100) - 1] if ordered else None
+
+
+def summarise(run: Run) -> dict[str, Any]:
+    """Times are in seconds, and a call belongs to the moment that it arrived."""
+    return {
+        "seed": run.seed,
+        "duration": run.scenario.duration,
+        "dependencies": {name: _dependency(run, name) for name in run.traces},
+        "faults": [_fault(run, fault) for fault in run.scenario.fault],
+        "events": [
+            {"at": round(at, 3), "kind": event.kind, "state": event.state}
+            | {"dependency": event.dependency, "peer": event.peer, "text": str(event)}
+            for at, event in run.events
+        ],
+        "events_left_out": run.events_left_out,
+        "not_simulated": _not_simulated(run),
+    }
+
+
+def _calls(endings: Sequence[Ending]) -> dict[str, Any]:
+    """Latencies are of answered calls, since a quick refusal would flatter them."""
+    answered = sorted(round(e.seconds, 6) for e in endings if e.status in _ANSWERED)
+    return {
+        "calls": len(endings),
+        "outcomes": dict(sorted(Counter(ending.status for ending in endings).items())),
+        "p50": percentile(answered, 50),
+        "p99": percentile(answered, 99),
+    }
+
+
+def _dependency(run: Run, name: str) -> dict[str, Any]:
+    trace, final = run.traces[name], run.final[name]
+    urls = peers_of(run.config.dependency[name])
+    step = run.scenario.duration / STEPS
+    endings: list[list[Ending]] = [[] for _ in range(STEPS)]
+    for ending in trace.endings:
+        endings[min(int(ending.arrived / step), STEPS - 1)].append(ending)
+    sent = Counter((int(at / step), url) for at, url in trace.sendings)
+    attempts = Counter(url for _, url in trace.sendings)
+    peers = [
+        {
+            "url": url,
+            "attempts": attempts[url],
+            "failed": sum(
+                sum(peer.outcomes.values()) - peer.outcomes["ok"]
+                for peer in final.peers
+                if peer.url == url
+            ),
+            "ejections": sum(peer.ejections for peer in final.peers if peer.url == url),
+        }
+        for url in urls
+    ]
+    timeline = [
+        {"from": round(index * step, 6), **_calls(endings[index])}
+        | {"attempts": [sent[index, url] for url in urls]}
+        | {"in_flight": trace.in_flight[index], "waiting": trace.waiting[index]}
+        for index in range(STEPS)
+    ]
+    totals = {"retries": final.retries, "hedges": final.hedges, "observed": dict(final.observed)}
+    return _calls(trace.endings) | totals | {"peers": peers, "timeline": timeline}
+
+
+def _fault(run: Run, fault: Outage) -> dict[str, Any]:
+    name, start, until = fault.dependency, fault.start, run.scenario.end_of(fault)
+    trace, urls = run.traces[name], peers_of(run.config.dependency[name])
+    hit = {url: number for number, url in enumerate(urls, 1) if fault.hits(number, url)}
+    sent = [url in hit for at, url in trace.sendings if start <= at < until]
+    return {
+        "dependency": name,
+        "kind": fault.kind,
+        "peers": list(hit.values()),
+        "from": start,
+        "until": until,
+        "share_sent_to_it": round(sum(sent) / len(sent), 6) if sent else None,
+    } | _calls([ending for ending in trace.endings if start <= ending.arrived < until])
+
+
+def _not_simulated(run: Run) -> list[str]:
+    notes = []
+    for name in run.traces:
+        settings = run.config.dependency[name]
+        caps = (settings.per_tenant, *settings.tenant.values())
+        if settings.fleet_slots or any(cap.fleet_slots for cap in caps):
+            notes.append(f"{name}: `fleet_slots` is left out, since this is one process")
+        if callable(settings.fallback):
+            notes.append(f"{name}: its fallback function is taken to answer at once")
+    return notes
