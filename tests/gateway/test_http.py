@@ -81,7 +81,7 @@ BAD = {
     "many headers": (post(extra="a: b\r\n" * 500), 431, b"max_headers"),
     "endless header": (b"GET / HTTP/1.1\r\na: " + b"b" * 5000, 431, b"max_headers"),
     "endless target": (b"GET /" + b"a" * 5000, 431, b"max_headers"),
-    "trailers": (CHUNKED + b"0\r\n" + b"a: b\r\n" * 500, 431, b"max_headers"),
+    "trailers": (CHUNKED + b"0\r\n" + b"a: b\r\n" * 500 + b"\r\n", 431, b"max_headers"),
     "two lengths": (post(b"ab", extra="content-length: 1\r\n"), 400, b"HTTP"),
     "length and chunks": (post(b"ab", extra="transfer-encoding: chunked\r\n"), 400, b"HTTP"),
     "other coding": (CHUNKED.replace(b"chunked", b"gzip, chunked"), 501, b"chunked"),

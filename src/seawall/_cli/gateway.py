@@ -61,7 +61,9 @@ def _log_to_stderr() -> None:
 @click.option("--mcp", multiple=True, metavar="NAME=URL", help="An MCP server. May be repeated.")
 @click.option("--workers", type=int, metavar="N", help="Processes that share the same limits.")
 @click.option(
-    "--allow-chaos", is_flag=True, help="Let `seawall drill` inject faults. For staging only."
+    "--allow-chaos",
+    is_flag=True,
+    help="Let `seawall drill` inject faults. For staging; needs SEAWALL_CHAOS_TOKEN.",
 )
 @click.pass_context
 def command(

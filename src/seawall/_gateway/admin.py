@@ -12,6 +12,7 @@ import uvicorn
 
 from seawall._engine.core import Core
 from seawall._gateway.app import App
+from seawall._gateway.chaos import Chaos
 
 Asgi = Callable[[Any, Any, Any], Awaitable[None]]
 
@@ -37,11 +38,7 @@ class Admin:
         self._app = app
         self._is_ready = is_ready
         self._console = console_app(app.core)
-        self._chaos: Asgi | None = None
-        if allow_chaos:
-            from seawall._gateway.chaos import Chaos
-
-            self._chaos = Chaos(app.core)
+        self._chaos: Asgi | None = Chaos(app.core) if allow_chaos else None
         config = uvicorn.Config(
             self._answer,
             interface="asgi3",

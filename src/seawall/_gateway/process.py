@@ -24,6 +24,7 @@ from seawall._config.root import Config
 from seawall._engine.core import Core
 from seawall._engine.fleet.wiring import share_local_limits
 from seawall._gateway.app import rehearse
+from seawall._gateway.chaos import Chaos
 from seawall._gateway.service import Service, Sockets, url_of
 
 log = logging.getLogger("seawall.gateway")
@@ -42,8 +43,10 @@ def run(load: Load, announce: Callable[[str], object], *, allow_chaos: bool = Fa
     settings = config.gateway
     if settings.workers > 1 and _WINDOWS:
         raise ConfigError("gateway", [Problem(("gateway", "workers"), "needs Linux or macOS")])
-    if allow_chaos and (settings.workers > 1 or settings.admin is None):
-        raise ConfigError("--allow-chaos", [Problem((), "needs the admin port and one worker")])
+    if allow_chaos:
+        if settings.workers > 1 or settings.admin is None:
+            raise ConfigError("--allow-chaos", [Problem((), "needs the admin port and one worker")])
+        Chaos(rehearse(config).core)  # fails now, rather than after the banner, if it has no token
     paths = _routes_of(config)
     _raise_file_limit(settings.max_connections)
     sockets = Sockets.bind(settings)

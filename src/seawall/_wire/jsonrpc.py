@@ -37,7 +37,7 @@ def loads(data: bytes, max_nesting: int | None = None, *, exact: bool = True) ->
     back as they came and that `float()` reads. Nesting past 200 levels is always refused.
     """
     try:
-        if max_nesting is not None and len(data) > 2 * max_nesting:
+        if max_nesting is not None and data.count(b"{") + data.count(b"[") > max_nesting:
             Meter(max_depth=max_nesting).document(data)
         return jiter.from_json(
             data,
@@ -96,6 +96,7 @@ class Spelling:
 
 
 _ENVELOPE = Spelling("jsonrpc", "id", "method", "params", "result", "error")
+_ID_TYPES = frozenset((str, int, float, jiter.LosslessFloat, type(None)))
 
 
 def check(message: Any) -> Json:
@@ -106,7 +107,7 @@ def check(message: Any) -> Json:
     if not isinstance(message, dict):
         raise Malformed(INVALID_REQUEST, "a JSON-RPC message must be one object")
     id = message.get("id")
-    if not (id is None or type(id) in (str, int, float, jiter.LosslessFloat)):
+    if type(id) not in _ID_TYPES:
         raise Malformed(INVALID_REQUEST, "'id' must be a string or a number")
     _ENVELOPE.read(message)
     if message.get("jsonrpc") != "2.0":

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 KEEPALIVE = b": keep-alive\n\n"
 _BOM = b"\xef\xbb\xbf"
+_CR, _LF = b"\r\n"
 
 
 class EventTooLarge(ValueError):
@@ -14,23 +15,27 @@ class Event:
     """One block of a stream, up to its blank line.
 
     Attributes:
-        raw: The block and its blank line, with every line ended by LF.
         data: Its data lines joined by LF, or None when it has none, as in a comment.
     """
 
-    __slots__ = ("data", "raw")
+    __slots__ = ("_block", "data")
 
     def __init__(self, block: bytes) -> None:
-        self.raw = block + b"\n\n"
+        self._block = block
         self.data: bytes | None
-        if block.startswith(b"data: ") and b"\n" not in block:
+        if block[:6] == b"data: " and _LF not in block:
             self.data = block[6:]
         else:
-            lines = self._values(b"data")
-            self.data = b"\n".join(lines) if lines else None
+            values = self._values(b"data")
+            self.data = b"\n".join(values) if values else None
+
+    @property
+    def raw(self) -> bytes:
+        """The block and its blank line, with every line ended by LF."""
+        return self._block + b"\n\n"
 
     def _values(self, name: bytes) -> list[bytes]:
-        fields = (line.partition(b":") for line in self.raw.split(b"\n"))
+        fields = [line.partition(b":") for line in self._block.split(b"\n")]
         return [value.removeprefix(b" ") for key, _, value in fields if key == name]
 
     def field(self, name: bytes) -> bytes | None:
@@ -40,7 +45,7 @@ class Event:
 
     def with_data(self, data: bytes) -> bytes:
         """The bytes of this event with other data, and its other fields kept."""
-        lines = self.raw[:-2].split(b"\n")
+        lines = self._block.split(b"\n")
         kept = [line + b"\n" for line in lines if line.partition(b":")[0] != b"data"]
         return b"".join(kept) + encode(data)
 
@@ -74,29 +79,37 @@ class Reader:
                 return []
             self._start = None
             chunk = chunk.removeprefix(_BOM)
+        if self._after_cr and chunk:
+            self._after_cr = False
+            chunk = chunk.removeprefix(b"\n")
         if not chunk:
             return []
-        if self._after_cr:
-            chunk = chunk.removeprefix(b"\n")
-        self._after_cr = chunk.endswith(b"\r")
-        if b"\r" in chunk:
-            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
-
-        pending = self._pending
-        if pending:
-            straddles = pending.endswith(b"\n") and chunk.startswith(b"\n")
-            pending += chunk
-            if not straddles and b"\n\n" not in chunk:
-                self._check(len(pending) - pending.endswith(b"\n"))
-                return []
-            chunk = bytes(pending)
-            pending.clear()
-        blocks = chunk.split(b"\n\n")
-        rest = blocks.pop().lstrip(b"\n")
-        if len(chunk) > self._limit:
-            self._check(max(len(block.strip(b"\n")) for block in (*blocks, rest)))
-        pending += rest
-        return [Event(block.lstrip(b"\n")) for block in blocks if block]
+        self._after_cr = chunk[-1] == _CR
+        pending, lines = self._pending, chunk.splitlines()
+        unfinished = b"" if self._after_cr or chunk[-1] == _LF else lines.pop()
+        may_be_long = len(pending) + len(chunk) > self._limit
+        events = []
+        block: list[bytes] = []
+        for line in lines:
+            if pending:  # An event that began in an earlier chunk.
+                if line or pending[-1] != _LF:
+                    pending += line + b"\n"
+                    continue
+                block = [bytes(pending[:-1])]
+                pending.clear()
+            if line:
+                block.append(line)
+            elif block:
+                whole = b"\n".join(block)
+                if may_be_long:
+                    self._check(len(whole))
+                events.append(Event(whole))
+                block = []
+        if block or unfinished:
+            pending += b"\n".join([*block, unfinished])
+        if may_be_long:
+            self._check(len(pending) - pending.endswith(b"\n"))
+        return events
 
     def _check(self, size: int) -> None:
         if size > self._limit:

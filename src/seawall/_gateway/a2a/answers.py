@@ -36,14 +36,22 @@ def unwrap(result: Any) -> tuple[str, Json]:
     The kind is "" for anything else, such as an event that a later version adds.
     """
     if isinstance(result, dict):
-        if "kind" in result and (kind := _KINDS_0_3.get(str(result["kind"]))):
-            return kind, result
-        if "status" in result and "id" in result:
-            return "task", result
-        for kind, body in result.items():
-            if kind in _KINDS and isinstance(body, dict):
+        if len(result) > 1:
+            if "kind" in result and (kind := _KINDS_0_3.get(str(result["kind"]))):
+                return kind, result
+            if "status" in result and "id" in result:
+                return "task", result
+        for kind in result:
+            if kind in _KINDS and isinstance(body := result[kind], dict):
                 return kind, body
     return "", {}
+
+
+def parse(data: bytes, exact: bool) -> Any:
+    try:
+        return jsonrpc.loads(data, exact=exact)
+    except Malformed:
+        raise invalid("the answer is not strict JSON") from None
 
 
 class Answer(Lazy):
@@ -71,10 +79,7 @@ class Answer(Lazy):
 
     @classmethod
     def read(cls, ask: Ask, data: bytes, exact: bool = True) -> Answer:
-        try:
-            return cls(ask, jsonrpc.loads(data, exact=exact), data)
-        except Malformed:
-            raise invalid("the answer is not strict JSON") from None
+        return cls(ask, parse(data, exact), data)
 
     @classmethod
     def of_result(cls, ask: Ask, result: Any) -> Answer:

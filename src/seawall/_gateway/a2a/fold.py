@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import count
 from typing import Any
 
 from seawall._gateway.a2a.answers import invalid
@@ -29,7 +30,7 @@ class Fold:
     def artifact(self, update: Json) -> None:
         artifact, artifacts = update.get("artifact"), _list(self.task, "artifacts")
         if self._places is None:
-            self._places = {_id_of(known): at for at, known in enumerate(artifacts)}
+            self._places = dict(zip(map(_id_of, artifacts), count()))
         at = self._places.setdefault(_id_of(artifact), len(artifacts))
         assert artifact is not None
         if at == len(artifacts):

@@ -14,7 +14,7 @@ from seawall._gateway.a2a.answers import Answer
 from seawall._gateway.a2a.asks import Ask, Op
 from seawall._gateway.a2a.owners import Owners
 from seawall._gateway.a2a.tasks import Run
-from seawall._gateway.http.headers import for_caller, without
+from seawall._gateway.http.headers import for_caller
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Fallback, Status
 from seawall._wire import jsonrpc
@@ -23,7 +23,6 @@ from seawall._wire.a2a_errors import error_of_failure
 from seawall._wire.jsonrpc import INVALID_PARAMS, Malformed
 
 _SSE = {"content-type": "text/event-stream", "cache-control": "no-store"}
-_OF_A_STREAM = frozenset({"cache-control", "x-accel-buffering"})
 _MAX_KEY_LENGTH = 256
 #: How long a stream may stay open after its task has ended.
 _TAIL = 1.0
@@ -110,7 +109,8 @@ def _as_one_body(run: Run, answer: Answer) -> None:
         return
     answer.headers = for_caller(run.headers)
     if answer.headers.get("content-type", "").startswith("text/"):
-        answer.headers = without(answer.headers, _OF_A_STREAM)
+        answer.headers.pop("cache-control", None)
+        answer.headers.pop("x-accel-buffering", None)
         answer.headers["content-type"] = (
             "application/a2a+json" if run.ask.rest else "application/json"
         )

@@ -16,7 +16,7 @@ from seawall._content.contract import meter_for
 from seawall._engine import spending
 from seawall._engine.attempt import Attempt
 from seawall._gateway.a2a.agents import Agent
-from seawall._gateway.a2a.answers import Answer, invalid, unwrap
+from seawall._gateway.a2a.answers import Answer, invalid, parse, unwrap
 from seawall._gateway.a2a.asks import Ask, Op, whole_number
 from seawall._gateway.a2a.fold import Fold, trim_history
 from seawall._gateway.http.headers import Headers
@@ -142,11 +142,16 @@ class Run:
                     raise Failure(Fault.TRANSIENT, "the stream ended before it had a task")
                 return
             for event in events:
-                if event.data:
-                    heard = True
-                    answer = Answer.read(self.ask, event.data, exact)
-                    answer.event = event
-                    self._take(answer)
+                if not event.data:
+                    continue
+                heard, whole = True, parse(event.data, exact)
+                # Most events are updates that nobody relays, and those need no `Answer`.
+                quiet = not self._relays and type(whole) is dict and "error" not in whole
+                if quiet and self._update(*unwrap(whole if self.ask.rest else whole.get("result"))):
+                    continue
+                answer = Answer(self.ask, whole, event.data)
+                answer.event = event
+                self._take(answer)
 
     async def _subscribe(self) -> None:
         """Polling takes over if this fails, as it does when the task has already ended."""
@@ -224,19 +229,7 @@ class Run:
                 self.state = State.REJECTED
             raise self._own(failure)
         kind, body = unwrap(answer.result)
-        fold = self._fold
-        if kind == "statusUpdate":
-            if fold is not None:
-                fold.status(body)
-            self._changed = True
-            self._note(body, body.get("taskId"))
-        elif kind == "artifactUpdate":
-            if fold is not None:
-                fold.artifact(body)
-            self._changed = True
-            if not self._accepted:
-                self._accept(body, body.get("taskId"))
-        elif kind == "task":
+        if kind == "task":
             resumes = self._relays and self.task_id and not self._accepted
             self.answer, self._changed = answer, False
             self._hide_budget(answer, body)
@@ -248,8 +241,26 @@ class Run:
         elif kind == "message" and not self._accepted:
             self.answer, self.state = answer, State.COMPLETED
             self._accept(body, body.get("taskId"))
+        else:
+            self._update(kind, body)
         if self._relays:
             self._relay(answer)
+
+    def _update(self, kind: str, body: Json) -> bool:
+        """Take in a status or artifact update. False for anything else."""
+        if kind == "statusUpdate":
+            if self._fold is not None:
+                self._fold.status(body)
+            self._note(body, body.get("taskId"))
+        elif kind == "artifactUpdate":
+            if self._fold is not None:
+                self._fold.artifact(body)
+            if not self._accepted:
+                self._accept(body, body.get("taskId"))
+        else:
+            return False
+        self._changed = True
+        return True
 
     def _relay(self, answer: Answer) -> None:
         if answer.check(self._check):

@@ -62,13 +62,26 @@ _NOT_TO_CALLERS = _HOP_BY_HOP | {
 _SEPARATORS = {"cookie": "; ", "set-cookie": "\r\nset-cookie: "}
 
 
-def add(headers: Headers, name: bytes, value: bytes) -> None:
-    """Take in one header line from the parser, which has refused control characters."""
-    key = name.decode("latin-1").lower()
-    text = value.decode("latin-1").rstrip(" \t")
-    if key in headers:
-        text = headers[key] + _SEPARATORS.get(key, ", ") + text
-    headers[key] = text
+class Lines(list[tuple[bytes, bytes]]):
+    """Header lines from the parser, which has refused control characters."""
+
+    __slots__ = ()
+
+    def size(self) -> int:
+        return sum([len(name) + len(value) + 4 for name, value in self])
+
+    def take(self) -> Headers:
+        """Empty it into a dict."""
+        headers = {
+            name.lower().decode(): value.rstrip(b" \t").decode("latin-1") for name, value in self
+        }
+        if len(headers) < len(self):
+            grouped: dict[str, list[str]] = {name: [] for name in headers}
+            for name, value in self:
+                grouped[name.lower().decode()].append(value.rstrip(b" \t").decode("latin-1"))
+            headers = {key: _SEPARATORS.get(key, ", ").join(all) for key, all in grouped.items()}
+        self.clear()
+        return headers
 
 
 def block(headers: Headers) -> str:
@@ -83,10 +96,14 @@ def withheld(forwarded: Iterable[str], credentials: Iterable[str] = ()) -> froze
 
 def without(headers: Headers, names: frozenset[str]) -> Headers:
     """A copy without `names`, nor any header that Connection marks as meant for one hop."""
+    kept = headers.copy()
+    for name in names.intersection(headers):
+        del kept[name]
     listed = headers.get("connection")
     if listed is not None and listed != "keep-alive":
-        names = names.union(name.strip() for name in listed.lower().split(","))
-    return {name: value for name, value in headers.items() if name not in names}
+        for name in listed.lower().split(","):
+            kept.pop(name.strip(), None)
+    return kept
 
 
 def for_caller(headers: Headers) -> Headers:

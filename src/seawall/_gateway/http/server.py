@@ -107,10 +107,12 @@ class Connection(asyncio.Protocol):
         # The request being read.
         self._reading = False
         self._target = b""
-        self._headers: Headers = {}
+        self._lines = header_rules.Lines()
         self._incoming: Exchange | None = None
         self._body = bytearray()
-        self._head_size = self._unparsed = 0
+        #: Bytes received since the parser last made progress, and since it last finished a chunk
+        #: with no request under way. They bound the size of headers without counting each line.
+        self._unparsed = self._unsettled = 0
         # The request being answered, and those behind it.
         self._current: Exchange | None = None
         self._task: asyncio.Task[None] | None = None
@@ -152,12 +154,15 @@ class Connection(asyncio.Protocol):
         if self._parser is None:
             return
         self._unparsed += len(data)
+        self._unsettled += len(data)
         try:
             self._feed(self._parser, data)
             if self._unparsed > self.listener.limits.max_headers:
                 raise self._headers_too_large()
         except Refused as refused:
             self._refuse(refused)
+        if not self._reading:
+            self._unsettled = 0
 
     def _feed(self, parser: httptools.HttpRequestParser, data: bytes) -> None:
         try:
@@ -186,38 +191,36 @@ class Connection(asyncio.Protocol):
     def on_message_begin(self) -> None:
         self._reading = True
         self._target = b""
-        self._headers = {}
-        self._head_size = 0
         if self._current is None and not self._surplus:
             self._allow(self.listener.limits.read_timeout)
 
     def on_url(self, part: bytes) -> None:
         self._target += part
-        self._head_size += len(part)
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        self._head_size += len(name) + len(value) + 4
-        if self._head_size > self.listener.limits.max_headers:
+        self._lines.append((name, value))
+
+    def _check_headers(self) -> None:
+        if len(self._target) + self._lines.size() > self.listener.limits.max_headers:
             raise self._headers_too_large()
-        if self._incoming is None:  # else it is a trailer, and is dropped
-            header_rules.add(self._headers, name, value)
 
     def on_headers_complete(self) -> None:
-        parser, headers, limits = self._parser, self._headers, self.listener.limits
+        parser, limits = self._parser, self.listener.limits
         assert parser is not None
         self._unparsed = 0
+        if self._unsettled > limits.max_headers:
+            self._check_headers()
+        headers = self._lines.take()
         modern = parser.get_http_version() == "1.1"
         target = self._target.decode("latin-1")
-        if not target.startswith("/"):
-            target = self._origin_form(target)
+        if target[:1] != "/":
+            target = _origin_form(target, headers)
         exchange = Exchange(self, parser.get_method().decode(), target, headers, modern)
         exchange.keep_alive = modern and parser.should_keep_alive()
         self._incoming = exchange
         if self._surplus:
             reason = f"the gateway has its {limits.max_connections} connections (max_connections)"
             raise Refused(503, reason, {"retry-after": "1"})
-        if self._head_size > limits.max_headers:
-            raise self._headers_too_large()
         length = headers.get("content-length")
         if length is not None:
             if int(length.lstrip("0") or 0) > limits.max_body:
@@ -228,14 +231,6 @@ class Connection(asyncio.Protocol):
             self._allow(limits.read_timeout)
             if "expect" in headers and modern:
                 self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-
-    def _origin_form(self, target: str) -> str:
-        try:
-            parts = urlsplit(target)
-        except ValueError:
-            raise Refused(400, "the request's target is not a URL") from None
-        self._headers["host"] = parts.netloc
-        return f"{parts.path}?{parts.query}"
 
     def on_body(self, part: bytes) -> None:
         listener = self.listener
@@ -253,6 +248,9 @@ class Connection(asyncio.Protocol):
         assert self._parser is not None
         if self._parser.should_upgrade():
             return
+        if self._lines:  # Trailers, which are dropped.
+            self._check_headers()
+            self._lines.clear()
         if len(self._waiting) >= _MAX_PIPELINED:
             raise Refused(429, f"more than {_MAX_PIPELINED} requests are pipelined")
         exchange, self._incoming = self._incoming, None
@@ -276,11 +274,12 @@ class Connection(asyncio.Protocol):
         self._reading = False
         self.listener.buffered -= len(self._body)
         self._body.clear()
+        self._lines.clear()
 
     def _refuse(self, refused: Refused) -> None:
         """Refuse the request being read. Nothing after it can be trusted, so it is the last."""
         target = self._target[:512].decode("latin-1")
-        exchange = self._incoming or Exchange(self, "POST", target, self._headers, False)
+        exchange = self._incoming or Exchange(self, "POST", target, {}, False)
         exchange.keep_alive = False
         self._stop_reading()
         self._enqueue(exchange, refused)
@@ -398,3 +397,13 @@ class Connection(asyncio.Protocol):
         else:
             self._allow(_LINGER)
             self.transport.close()
+
+
+def _origin_form(target: str, headers: Headers) -> str:
+    """A whole URL as the target also replaces the Host header."""
+    try:
+        parts = urlsplit(target)
+    except ValueError:
+        raise Refused(400, "the request's target is not a URL") from None
+    headers["host"] = parts.netloc
+    return f"{parts.path}?{parts.query}"

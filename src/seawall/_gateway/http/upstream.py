@@ -67,7 +67,8 @@ class Reply:
 
     @property
     def is_stream(self) -> bool:
-        return self.status == 200 and header_rules.media_type(self.headers) == "text/event-stream"
+        kind = self.headers.get("content-type", "")
+        return self.status == 200 and kind[:17].lower() == "text/event-stream"
 
     def wake(self) -> None:
         waiter, self._waiter = self._waiter, None
@@ -128,7 +129,8 @@ class _Link(asyncio.Protocol):
         self.reply: Reply | None = None
         self.idle_since = 0.0
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
-        self._head_size = self._unparsed = 0
+        self._lines = header_rules.Lines()
+        self._unparsed = 0
         self._paused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -173,22 +175,17 @@ class _Link(asyncio.Protocol):
             raise _malformed("the peer sent a reply that nobody asked for")
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        reply = self.reply
-        self._head_size += len(name) + len(value) + 4
-        if self._head_size > _MAX_HEAD:
-            raise _malformed(f"the reply's headers are over {_MAX_HEAD} bytes")
-        if reply is not None and not reply.status:  # else it is a trailer, and is dropped
-            header_rules.add(reply.headers, name, value)
+        self._lines.append((name, value))
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         assert self.reply is not None
+        if self._unparsed > _MAX_HEAD and self._lines.size() > _MAX_HEAD:
+            raise _malformed(f"the reply's headers are over {_MAX_HEAD} bytes")
         self._unparsed = 0
-        status = self._parser.get_status_code()
+        status, headers = self._parser.get_status_code(), self._lines.take()
         if status >= 200:
-            self.reply.status = status
-        else:
-            self.reply.headers.clear()
+            self.reply.status, self.reply.headers = status, headers
 
     def on_body(self, part: bytes) -> None:
         reply = self.reply
@@ -205,7 +202,8 @@ class _Link(asyncio.Protocol):
             return
         reply.complete = True
         self.reply = None
-        self._head_size = self._unparsed = 0
+        self._unparsed = 0
+        self._lines.clear()  # trailers
         # A peer that answered before it had read the request is out of step with us.
         if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
             self.read_on()
@@ -262,11 +260,10 @@ class Upstream:
         else:
             link = await self._connect()
         length = f"content-length: {len(body)}\r\n" if body or method == "POST" else ""
-        head = (
-            f"{method} {target} HTTP/1.1\r\n{header_rules.block(self._own | headers | self._own)}"
-        )
+        lines = header_rules.block({"host": "", **headers, **self._own})
+        head = f"{method} {target} HTTP/1.1\r\n{lines}{length}\r\n"
         link.reply = reply = Reply(link)
-        link.transport.write(f"{head}{length}\r\n".encode("latin-1") + body)
+        link.transport.write(head.encode("latin-1") + body)
         return reply
 
     async def _connect(self) -> _Link:
