@@ -1,4 +1,4 @@
-"""`McpClient` against official servers over HTTP, in both generations of the protocol."""
+"""`MCPClient` against official servers over HTTP, in both generations of the protocol."""
 
 import asyncio
 import gzip
@@ -12,7 +12,7 @@ import pytest
 from mcp import MCPError
 
 from seawall import PeerFailed, Seawall
-from seawall.integrations.mcp import McpClient
+from seawall.integrations.mcp import MCPClient
 from tests.support.mcp import (
     LEGACY,
     MODERN,
@@ -34,7 +34,7 @@ async def walled(*peers, mode=MODERN, others=None, options=None, **keys):
     urls = [getattr(peer, "url", peer) for peer in peers]
     docs = {"protocol": "mcp", "peers": urls, "retry": QUICK, **keys}
     wall = Seawall({"dependency": {"docs": docs, **(others or {})}})
-    async with wall, McpClient(wall, "docs", mode=mode, **(options or {})) as client:
+    async with wall, MCPClient(wall, "docs", mode=mode, **(options or {})) as client:
         yield wall, client
 
 
@@ -144,7 +144,7 @@ async def test_busy_is_a_result_and_tools_with_a_wall_of_their_own_go_on(peer):
 async def test_a_dead_server_fails_the_call_and_is_reconnected(mode):
     async with mcp_peer() as first:
         wall = Seawall({"dependency": {"docs": {"peers": first.url, "retry": False}}})
-        docs = McpClient(wall, "docs", mode=mode)
+        docs = MCPClient(wall, "docs", mode=mode)
         calling = asyncio.create_task(docs.attempt_tool("hang"))
         await until(lambda: first.running)
     cut = await calling
@@ -356,8 +356,8 @@ async def test_random_cancels_leak_no_slot_or_connection(peer, mode):
 def test_mistakes_are_named():
     wall = Seawall({"dependency": {"docs": {"peers": "http://127.0.0.1:1/mcp"}}})
     with pytest.raises(ValueError, match="`peers` or `command`"):
-        McpClient(wall, "dcos")
+        MCPClient(wall, "dcos")
     with pytest.raises(TypeError, match="read_timeout_seconds"):
-        McpClient(wall, "docs", read_timeout_seconds=3)
+        MCPClient(wall, "docs", read_timeout_seconds=3)
     with pytest.raises(TypeError, match="elicit"):
-        McpClient(wall, "docs", elicit=None)
+        MCPClient(wall, "docs", elicit=None)

@@ -1,4 +1,4 @@
-"""`McpClient` against an official server in a process of its own."""
+"""`MCPClient` against an official server in a process of its own."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import os
 import pytest
 
 from seawall import Seawall
-from seawall.integrations.mcp import McpClient
+from seawall.integrations.mcp import MCPClient
 from tests.support.mcp import LEGACY, MODES, Stdio, say_ada, text_of, until
 
 
@@ -25,7 +25,7 @@ async def test_cancels_and_broken_replies_spare_the_process(tmp_path, monkeypatc
     keys = {"command": server.command, "env": {"PORT": 80}, "breaker": False}
     keys["skill"] = {"big": {"output": {"max_bytes": "10KiB"}}}
     async with Seawall({"dependency": {"docs": keys}}) as wall:
-        docs = McpClient(wall, "docs", mode=mode, elicitation_callback=say_ada)
+        docs = MCPClient(wall, "docs", mode=mode, elicitation_callback=say_ada)
         pid = int(text_of(await docs.call_tool("pid")))
         assert text_of(await docs.call_tool("env", {"name": "PORT"})) == "80"
         assert text_of(await docs.call_tool("env", {"name": "HOST_SECRET"})) == "unset"
@@ -50,7 +50,7 @@ async def test_cancels_and_broken_replies_spare_the_process(tmp_path, monkeypatc
 async def test_a_server_that_dies_or_freezes_is_replaced(tmp_path):
     server = Stdio(tmp_path)
     wall = Seawall({"dependency": {"docs": {"command": server.command, "cancel_grace": 0.2}}})
-    async with McpClient(wall, "docs", mode=LEGACY) as docs:
+    async with MCPClient(wall, "docs", mode=LEGACY) as docs:
         died = await docs.attempt_tool("die")
         assert (died.executed, died.reason) == ("unknown", "the server exited with status 3")
         pid = int(text_of(await docs.call_tool("pid")))
@@ -64,7 +64,7 @@ async def test_a_server_that_dies_or_freezes_is_replaced(tmp_path):
 
 async def test_a_missing_program_is_named():
     wall = Seawall({"dependency": {"docs": {"command": "no-such-program --x", "retry": False}}})
-    async with McpClient(wall, "docs") as docs:
+    async with MCPClient(wall, "docs") as docs:
         outcome = await docs.attempt_tool("echo")
     assert outcome.executed == "no"
     assert "no-such-program: No such file" in outcome.reason

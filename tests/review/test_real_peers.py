@@ -11,7 +11,7 @@ import pytest
 from starlette.responses import StreamingResponse
 
 from seawall.integrations.a2a import A2AClient
-from seawall.integrations.mcp import McpClient
+from seawall.integrations.mcp import MCPClient
 from tests.review.conftest import until
 from tests.support.a2a import a2a_peer, crash, echo, respond
 
@@ -115,7 +115,7 @@ async def test_an_input_that_kills_an_mcp_server_is_held_and_replayed(site):
     (site.folder / "server.py").write_text(SERVER)
     command = json.dumps([sys.executable, "server.py"])
     config = f"[dependency.files]\ncommand = {command}\nquarantine.failures = 2"
-    async with site.wall(config) as wall, McpClient(wall, "files") as client:
+    async with site.wall(config) as wall, MCPClient(wall, "files") as client:
         texts = ("poison", "good", "poison", "poison")
         statuses = [(await client.attempt_tool("read", {"text": text})).status for text in texts]
         assert statuses == ["failed", "ok", "failed", "quarantined"]

@@ -92,11 +92,11 @@ def _part(part: dict[str, Any]) -> dict[str, Any]:
 
 
 async def _call_tool(wall: Seawall, server: str, tool: str, arguments: Any) -> Outcome[Any]:
-    from seawall.integrations.mcp import McpClient
+    from seawall.integrations.mcp import MCPClient
 
     if not isinstance(arguments, dict | None) or tool in ("resources/read", "prompts/get"):
         raise ReviewError("the stored input is not a tool call: name a function with --call")
-    async with McpClient(wall, server) as client:
+    async with MCPClient(wall, server) as client:
         return await client.attempt_tool(tool, arguments)
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
 from fnmatch import fnmatchcase
 
 from seawall._engine.attempt import Attempt
@@ -10,14 +12,22 @@ from seawall._engine.call import Call
 from seawall._engine.context import now
 from seawall._engine.partition import Partition
 from seawall._engine.spending import RemoteBudget
-from seawall._policy.faults import Failure, Fault
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Status
 from seawall._wire.a2a import IDEMPOTENCY_KEY
 from seawall._wire.budget import BUDGET_KEY, write_budget
 from seawall._wire.mcp import OWN_KEY, Json, is_safe_to_repeat
 
-#: How long a server's list of tools is believed, and how much of it is read.
-TOOLS_KEPT = 60.0
 MAX_TOOL_PAGES = 100
+#: For a handshake or a listing over HTTP, after which the next peer is tried.
+ASIDE_SECONDS = 30.0
+#: The same for a stdio server, which may first have to download itself.
+STDIO_START_SECONDS = 60.0
+
+#: How long a server's list of tools is believed, and how long if it lacks the tool being called.
+_TOOLS_KEPT, _RELIST_AFTER = 60.0, 1.0
+#: So that a call which never got to be sent can say so, before its deadline says "unknown".
+_JUST_BEFORE = 0.005
 
 
 class ToolWalls:
@@ -73,6 +83,25 @@ def peers_in_turn(server: Partition, tenant: str | None) -> Iterator[tuple[Parti
         target = None if part.observing else part.settings.fallback
         whole = part.core.partition(target) if isinstance(target, str) else None
     yield from last
+
+
+def is_stale(age: float, *, lacks_tool: bool) -> bool:
+    """Whether a list of tools of this age is to be read again."""
+    return age > (_RELIST_AFTER if lacks_tool else _TOOLS_KEPT)
+
+
+@asynccontextmanager
+async def before_sending(attempt: Attempt) -> AsyncIterator[None]:
+    """Around the wait for a server to start: if that takes all the time, nothing has run."""
+    observing = attempt.call.partition.observing
+    try:
+        async with asyncio.timeout(None if observing else attempt.remaining - _JUST_BEFORE):
+            yield
+    except TimeoutError:
+        fault = Fault.NOT_SENT if attempt.cut_at < attempt.call.deadline else Fault.BUDGET
+        late = refusal(fault, "the server was not ready in time")
+        late.status = Status.TIMEOUT
+        raise late from None
 
 
 def budget_meta(budget: RemoteBudget) -> Json:

@@ -117,6 +117,11 @@ class Child(asyncio.SubprocessProtocol):
     def alive(self) -> bool:
         return not (self.ended.done() or self._exited.is_set() or self._input.is_closing())
 
+    @property
+    def stalled(self) -> bool:
+        """Whether the server is not reading what it has been sent."""
+        return not self._writable.is_set()
+
     async def writable(self) -> None:
         """Wait until the server takes input. Raises `Failure` if it never will."""
         while self.alive and not self._writable.is_set():

@@ -3,6 +3,6 @@
 from seawall._extras import needs_extra
 
 with needs_extra("mcp"):
-    from seawall.integrations.mcp._client import McpClient
+    from seawall.integrations.mcp._client import MCPClient
 
-__all__ = ["McpClient"]
+__all__ = ["MCPClient"]

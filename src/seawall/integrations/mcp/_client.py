@@ -1,10 +1,9 @@
-"""`McpClient`: an MCP server's tools, resources and prompts behind its dependency's walls."""
+"""`MCPClient`: an MCP server's tools, resources and prompts behind its dependency's walls."""
 
 from __future__ import annotations
 
 import asyncio
 import dataclasses
-import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, Self, TypeVar, Unpack, cast
@@ -32,7 +31,7 @@ from seawall._engine.handle import MAX_LABEL_LENGTH, CallOptions, with_options
 from seawall._engine.mcp import calls
 from seawall._engine.partition import Partition
 from seawall._engine.wall import Seawall
-from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Fallback, Outcome, Status
 from seawall._wire import mcp as wire
 from seawall._wire.mcp import Json
@@ -51,13 +50,11 @@ _OURS = frozenset(
     {"server", "auth", "cache", "keep_open_on_network_error", "read_timeout_seconds"}
     | {"validate_tool_results"}
 )
-#: So that a call which never got to be sent can say so, before its deadline says "unknown".
-_JUST_BEFORE = 0.005
 #: Between rounds in which the server asks for nothing but to be asked again.
 _POLL_PAUSE = 0.1
 
 
-class McpClient:
+class MCPClient:
     """An MCP server behind its dependency's walls, over stdio or streamable HTTP.
 
     It connects when first used, and again after a server has died. Use it on one event loop, and
@@ -99,12 +96,12 @@ class McpClient:
         await self._peers.close()
 
     @asynccontextmanager
-    async def session(self) -> AsyncIterator[McpClient]:
+    async def session(self) -> AsyncIterator[MCPClient]:
         """A client with a session of its own on one peer, for a server that keeps state.
 
         Its calls stay with that peer even when it is ejected. If the session ends, they fail.
         """
-        async with McpClient(self._wall, self._server.dependency, **self._options) as own:
+        async with MCPClient(self._wall, self._server.dependency, **self._options) as own:
             await own._unwalled("initialize", own._peers.pin)
             yield own
 
@@ -306,18 +303,9 @@ class _Request:
 
     async def _prepare(self, attempt: Attempt, link: Connection) -> Json | None:
         """Connect, and look the tool up."""
-        left = math.inf if attempt.call.partition.observing else attempt.remaining - _JUST_BEFORE
-        try:
-            async with asyncio.timeout(None if left == math.inf else left):
-                await link.client()
-                return (
-                    None if self._tool is None else (await link.tools(self._tool)).get(self._tool)
-                )
-        except TimeoutError:
-            fault = Fault.NOT_SENT if attempt.cut_at < attempt.call.deadline else Fault.CUT
-            late = refusal(fault, "the server was not ready in time")
-            late.status = Status.TIMEOUT
-            raise late from None
+        async with calls.before_sending(attempt):
+            await link.client()
+            return None if self._tool is None else (await link.tools(self._tool)).get(self._tool)
 
     async def answer(self, asked: tuple[InputRequiredResult, Client]) -> bool:
         """Get what the server asked for from the user's callbacks. False if they can't give it."""

@@ -21,7 +21,7 @@ from seawall._content.limits import Meter
 from seawall._engine.attempt import Attempt
 from seawall._engine.context import now
 from seawall._engine.core import Core
-from seawall._engine.mcp.calls import MAX_TOOL_PAGES, TOOLS_KEPT
+from seawall._engine.mcp import calls
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.outcome import Executed
 from seawall._wire.mcp import Json
@@ -30,11 +30,6 @@ from seawall.integrations.mcp._sending import SENDING, Sending
 from seawall.integrations.mcp._stdio import stdio_transport
 
 T = TypeVar("T")
-
-#: For a handshake or a listing. A stdio server may first have to download itself.
-_HTTP_SECONDS, _STDIO_SECONDS = 15.0, 60.0
-#: A tool that the list lacks is looked for again, but no more often than this.
-_RELIST_AFTER = 1.0
 
 
 class SessionLost(Failure):
@@ -65,7 +60,7 @@ class Connection:
         self.way = way_to(url, settings)
         self.retired = False
         self._core = core
-        self._patience = _STDIO_SECONDS if url is None else _HTTP_SECONDS
+        self._patience = calls.STDIO_START_SECONDS if url is None else calls.ASIDE_SECONDS
         self._ready: asyncio.Future[Client | Failure] = loop.create_future()
         self._closing = asyncio.Event()
         self._requests = 0
@@ -135,7 +130,7 @@ class Connection:
         """The server's tools by name. Callers share one listing."""
         await self.client()
         missing = wanted is not None and wanted not in self._tools
-        if now() - self._listed_at > (_RELIST_AFTER if missing else TOOLS_KEPT):
+        if calls.is_stale(now() - self._listed_at, lacks_tool=missing):
             if self._listing is None or self._listing.done():
                 self._listing = asyncio.create_task(self._list(), context=contextvars.Context())
             if (failure := await asyncio.shield(self._listing)) is not None:
@@ -145,7 +140,7 @@ class Connection:
     async def _list(self) -> Failure | None:
         async def pages(client: Client) -> dict[str, Json]:
             tools, cursor = {}, None
-            for _ in range(MAX_TOOL_PAGES):
+            for _ in range(calls.MAX_TOOL_PAGES):
                 page = await client.list_tools(cursor=cursor)
                 for tool in page.tools:
                     tools[tool.name] = tool.model_dump(by_alias=True, exclude_unset=True)

@@ -1,0 +1,78 @@
+"""`seawall mcp`."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from seawall._cli.common import UsageProblem, config_option
+from seawall._config.problems import nearest
+from seawall._config.reader import parse_config, read_toml
+from seawall._config.root import Config
+from seawall._extras import needs_extra
+
+_DEFAULT_NAME = "mcp"
+
+
+def _load(file: Path | None, name: str | None, flags: dict[str, Any]) -> Config:
+    data = {} if file is None else read_toml(file)
+    if isinstance(known := data.setdefault("dependency", {}), dict):
+        if name is not None and file is not None and name not in known:
+            raise UsageProblem(f"{file} has no dependency {name!r}{nearest(name, known)}")
+        if isinstance(own := known.setdefault(name or _DEFAULT_NAME, {}), dict):
+            own.update(flags)
+    if file is None:
+        return parse_config(data, source="the command line")
+    return parse_config(data, source=str(file), folder=file.absolute().parent)
+
+
+def _check(config: Config, name: str, program: tuple[str, ...]) -> None:
+    own = config.dependency[name]
+    if own.server is not None:
+        raise UsageProblem(f"{name!r} is a wall for tools: use --name {own.server}")
+    if own.peers or own.cell:
+        raise UsageProblem(f"{name!r} is reached over HTTP: use `seawall gateway`")
+    if not (program or own.command):
+        raise UsageProblem(
+            "give the server's command after --, as in: seawall mcp -- python server.py"
+        )
+    walls = [wall for wall in config.dependency.values() if wall is own or wall.server == name]
+    for wall in walls:
+        while isinstance(target := wall.fallback, str):
+            wall = config.dependency[target]
+            if wall.command is None and name not in (target, wall.server):
+                raise UsageProblem(f"the fallback {target!r} needs a `command` of its own")
+
+
+@click.command("mcp", context_settings={"allow_interspersed_args": False})
+@config_option
+@click.option("--name", help=f"The dependency whose settings apply.  [default: {_DEFAULT_NAME}]")
+@click.option("--timeout", metavar="DURATION", help='The limit for a call, such as "30s".')
+@click.option("--slots", type=int, metavar="N", help="How many calls may run at once.")
+@click.argument("program", nargs=-1, metavar="[--] COMMAND...")
+@click.pass_context
+def command(
+    context: click.Context,
+    /,
+    config: Path,
+    name: str | None,
+    program: tuple[str, ...],
+    **flags: Any,
+) -> None:
+    """Run a stdio MCP server behind walls, and restart it when it dies.
+
+    In a desktop client's settings, put this before the server's own command. No config file is
+    needed. COMMAND may be left out if the dependency has a `command`.
+    """
+    with needs_extra("gateway"):
+        from seawall._gateway.mcp.pipes import run
+
+    named = context.get_parameter_source("config") is not ParameterSource.DEFAULT
+    file = config.expanduser() if named or config.is_file() else None
+    loaded = _load(file, name, {key: value for key, value in flags.items() if value is not None})
+    _check(loaded, name or _DEFAULT_NAME, program)
+    logging.basicConfig(format="seawall: %(message)s")
+    logging.getLogger("seawall").setLevel(logging.INFO)
+    run(loaded, name or _DEFAULT_NAME, program)

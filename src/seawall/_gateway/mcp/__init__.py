@@ -1,0 +1,1 @@
+"""MCP through the gateway, and through `seawall mcp`."""

@@ -1,0 +1,95 @@
+"""`seawall mcp` as a program: its stdin, its stdout and its signals."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import os
+import queue
+import signal
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+
+from seawall._config.problems import ConfigError, Problem
+from seawall._config.root import Config
+from seawall._engine.core import Core
+from seawall._gateway.mcp.stdio import Proxy
+from seawall._policy.faults import Failure
+from seawall._wire.mcp_lines import Lines
+
+_CHUNK = 64 * 2**10
+#: After stdin has closed, for the answers that are on their way.
+_LAST_ANSWERS = 5.0
+_CLEAN_UP = 1.0
+
+
+def run(config: Config, name: str, command: Sequence[str]) -> None:
+    """Serve until stdin closes or a signal comes. Raises ConfigError if the server cannot start."""
+    # Only the protocol may reach the client: whatever else prints now goes to stderr.
+    output = os.dup(1)
+    os.dup2(2, 1)
+    with contextlib.suppress(KeyboardInterrupt):
+        asyncio.run(_serve(config, name, command, output))
+
+
+async def _serve(config: Config, name: str, command: Sequence[str], output: int) -> None:
+    loop, core = asyncio.get_running_loop(), Core(config)
+    stop = asyncio.Event()
+    proxy = Proxy(core, name, command, _Output(output, stop).write)
+    if sys.platform != "win32":
+        for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+            loop.add_signal_handler(number, stop.set)
+    try:
+        await proxy.main.child()
+        threading.Thread(target=_read, args=(proxy, loop, stop), daemon=True).start()
+        await stop.wait()
+    except Failure as failure:
+        raise ConfigError("seawall mcp", [Problem((), failure.reason)]) from None
+    finally:
+        await proxy.stop()
+        await core.aclose(_CLEAN_UP)
+
+
+def _read(proxy: Proxy, loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+    """On a thread, because an event loop cannot wait on a file, or on a pipe under Windows."""
+    lines, limit = Lines(), proxy.core.config.gateway.max_body
+    with contextlib.suppress(RuntimeError, CancelledError):  # The loop has stopped first.
+        try:
+            while True:
+                chunk = os.read(0, _CHUNK)
+                for line in lines.feed(chunk or b"\n", limit):
+                    asyncio.run_coroutine_threadsafe(proxy.take(line), loop).result()
+                if not chunk:
+                    break
+            asyncio.run_coroutine_threadsafe(proxy.finish(_LAST_ANSWERS), loop).result()
+        finally:
+            loop.call_soon_threadsafe(stop.set)
+
+
+class _Output:
+    """Writes lines in order, on a thread. Each writer waits for its own, which bounds the queue."""
+
+    def __init__(self, descriptor: int, gone: asyncio.Event) -> None:
+        self._descriptor, self._gone = descriptor, gone
+        self._loop = asyncio.get_running_loop()
+        self._lines: queue.SimpleQueue[tuple[bytes, asyncio.Event]] = queue.SimpleQueue()
+        threading.Thread(target=self._drain, daemon=True).start()
+
+    async def write(self, line: bytes) -> None:
+        written = asyncio.Event()
+        self._lines.put((line + b"\n", written))
+        await written.wait()
+
+    def _drain(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has stopped.
+            while True:
+                line, written = self._lines.get()
+                try:
+                    rest = memoryview(line)
+                    while rest:
+                        rest = rest[os.write(self._descriptor, rest) :]
+                except OSError:
+                    self._loop.call_soon_threadsafe(self._gone.set)
+                self._loop.call_soon_threadsafe(written.set)

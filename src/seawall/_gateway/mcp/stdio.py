@@ -1,0 +1,246 @@
+"""`seawall mcp`: the walls between a client on our stdin and stdout, and a stdio server."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import os
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+from seawall._content.limits import Meter
+from seawall._engine.attempt import Attempt
+from seawall._engine.context import Scope, now
+from seawall._engine.core import Core
+from seawall._engine.mcp.calls import before_sending, server_of
+from seawall._engine.mcp.child import Child
+from seawall._gateway.mcp import owners
+from seawall._gateway.mcp.answers import Answer
+from seawall._gateway.mcp.requests import ABOUT_A_TASK, ASIDE, Request
+from seawall._gateway.mcp.supervised import Setup, Supervised
+from seawall._gateway.mcp.walls import Relay, Server, fresh_id
+from seawall._policy.budget import UNLIMITED
+from seawall._policy.faults import Failure, Fault, refusal
+from seawall._policy.outcome import Fallback, Status
+from seawall._wire import jsonrpc, mcp
+from seawall._wire.budget import MalformedBudget, clamped, read_budget
+from seawall._wire.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, Json, Malformed
+from seawall._wire.mcp_lines import Unread
+
+#: Requests of the client's, and of the server's, that may await their answers at once.
+MAX_OPEN = 1_024
+
+
+class Proxy:
+    """One client's connection.
+
+    Args:
+        command: Starts the server, in place of the dependency's own `command`.
+        write: Sends the client one line, and returns when it has been taken.
+    """
+
+    def __init__(
+        self,
+        core: Core,
+        name: str,
+        command: Sequence[str],
+        write: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        self.core, self.write = core, write
+        self.server = Server(core.partition(name))
+        #: The calls that asked for progress, by their tokens.
+        self.progress: dict[object, tuple[Relay, Attempt]] = {}
+        self._command = command
+        self._setup = Setup()
+        self._supervised: dict[str, Supervised] = {}
+        self._open: dict[object, asyncio.Task[None]] = {}
+        #: The servers' requests, by the ids that the client sees. A new run counts from 0 again,
+        #: and must not be given an approval that was meant for the last.
+        self._asked: dict[str, tuple[Child, Any]] = {}
+        self.main = self.supervised(name)
+
+    def supervised(self, name: str) -> Supervised:
+        if name not in self._supervised:
+            settings, given = (
+                self.core.partition(name).settings,
+                not self._supervised and self._command,
+            )
+            command = given or settings.command
+            if command is None:
+                raise refusal(Fault.NOT_SENT, f"{name} has no `command`")
+            env = {**os.environ, **settings.environment()}
+            cwd = settings.cwd if given else settings.working_dir
+            self._supervised[name] = Supervised(
+                name, command, env, cwd, self._setup, self._hear, self._lost
+            )
+        return self._supervised[name]
+
+    async def take(self, line: bytes | Unread) -> None:
+        """Act on one line from the client. It waits only while the client is not reading."""
+        limits = self.core.config.gateway
+        try:
+            if isinstance(line, Unread):
+                reason = f"the message is over {limits.max_body} bytes (max_body)"
+                raise Malformed(INVALID_REQUEST, reason, None if line.is_answer else line.id)
+            request = Request(jsonrpc.loads(line, limits.max_nesting), line)
+            if not request.is_call:
+                await self._pass_on(request)
+            elif request.id in self._open:
+                raise Malformed(INVALID_REQUEST, "this 'id' is in use")
+            elif len(self._open) >= MAX_OPEN:
+                raise Malformed(INVALID_REQUEST, f"{MAX_OPEN} requests are open", request.id)
+            else:
+                task = asyncio.create_task(self._serve(request), context=contextvars.Context())
+                self._open[request.id] = task
+                task.add_done_callback(lambda _: self._close(request.id, task))
+        except Malformed as bad:
+            await self.write(jsonrpc.error(bad.id, bad.code, bad.reason))
+
+    def _close(self, id: object, task: asyncio.Task[Any] | None) -> None:
+        if self._open.get(id) is task:
+            del self._open[id]
+
+    async def _pass_on(self, request: Request) -> None:
+        if not request.method:
+            child, id = self._asked.pop(request.id, (None, None))
+            if child is not None:
+                child.write(jsonrpc.dumps(request.message | {"id": id}))
+        elif request.method == mcp.CANCELLED:
+            id = request.params.get("requestId")
+            if type(id) in (str, int) and id in self._open:
+                self._open[id].cancel()
+        else:
+            self._setup.note(request)
+            for supervised in self._supervised.values():
+                if (running := supervised.running) is not None and not running.stalled:
+                    running.write(request.raw)
+
+    async def _serve(self, request: Request) -> None:
+        try:
+            answer = await (self._aside if request.method in ASIDE else self._walled)(request)
+        except Malformed as bad:
+            answer = Answer.of_error(request.id, bad.code, bad.reason)
+        except MalformedBudget as bad:
+            answer = Answer.of_error(request.id, INVALID_PARAMS, str(bad))
+        except Failure as failure:
+            answer = Answer.of_failure(request, self.server.partition.name, failure)
+        self._close(request.id, asyncio.current_task())
+        await self.write(answer.raw)
+
+    async def _owner(self, kind: str, id_: str) -> str:
+        owner = await self.server.partition.affinity.owner(None, kind, id_)
+        return owner.dependency if owner else self.server.partition.name
+
+    async def _walled(self, request: Request) -> Answer:
+        server, tag = self.server, None
+        limits = clamped(read_budget(request.meta), server.partition.settings.budget)
+        if isinstance(state := request.params.get("requestState"), str):
+            source, target = (
+                server.partition.name,
+                await self._owner(owners.STATE, owners.state_key(state)),
+            )
+            if target != source:
+                server, tag = (
+                    Server(self.core.partition(target)),
+                    Fallback(source, target, Status.FAILED),
+                )
+        scope = Scope(UNLIMITED.narrowed(limits, now()))
+        return await _StdioRelay(self, server, request).run(scope, request.key(), None, tag)
+
+    async def _aside(self, request: Request) -> Answer:
+        server, supervised = self.server, self.main
+        if request.method in ABOUT_A_TASK:
+            supervised = self.supervised(await self._owner(owners.TASK, request.name))
+        child = await supervised.child()
+        await child.writable()
+        try:
+            raw, message = await child.ask(request.id, request.raw, Meter())
+        except asyncio.CancelledError:
+            child.write(jsonrpc.dumps(mcp.cancellation(request.id)))
+            raise
+        answer = Answer(message, raw)
+        if answer.result is not None:
+            self._setup.note(request)
+            await owners.apply_contracts(server, None, request, answer)
+        return answer
+
+    async def _hear(self, child: Child, line: bytes, message: Json) -> None:
+        method, params = message["method"], mcp.object_in(message, "params")
+        if "id" in message:
+            if len(self._asked) >= MAX_OPEN:
+                del self._asked[next(iter(self._asked))]
+            whole, id = jsonrpc.loads(line), fresh_id()
+            self._asked[id] = child, whole["id"]
+            line = jsonrpc.dumps(whole | {"id": id})
+        elif method == mcp.CANCELLED:
+            for id, asked in self._asked.items():
+                if asked == (child, params.get("requestId")):
+                    del self._asked[id]
+                    line = jsonrpc.dumps(message | {"params": params | {"requestId": id}})
+                    break
+        elif method == "notifications/progress":
+            token = params.get("progressToken")
+            if type(token) in (str, int) and token in self.progress:
+                relay, attempt = self.progress[token]
+                relay.streamed(attempt)
+        elif method == "notifications/tools/list_changed":
+            self.server.lists.clear()
+        elif method in owners.TASK_NEWS:
+            checked = await owners.checked_task(self.server, None, params)
+            line = line if checked is params else jsonrpc.dumps(message | {"params": checked})
+        await self.write(line)
+
+    def _lost(self, child: Child) -> None:
+        """Withdraw the questions of a server that has ended."""
+        self.server.lists.clear()
+        for id in [id for id, (asker, _) in self._asked.items() if asker is child]:
+            del self._asked[id]
+            withdrawal = self.write(jsonrpc.dumps(mcp.cancellation(id)))
+            self.core.keep(asyncio.ensure_future(withdrawal))
+
+    async def finish(self, seconds: float) -> None:
+        """Give the open requests time to be answered."""
+        if self._open:
+            await asyncio.wait(self._open.values(), timeout=seconds)
+
+    async def stop(self) -> None:
+        for task in (tasks := list(self._open.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+        await asyncio.gather(*(supervised.stop() for supervised in self._supervised.values()))
+
+
+class _StdioRelay(Relay):
+    __slots__ = ("_proxy",)
+
+    def __init__(self, proxy: Proxy, server: Server, request: Request) -> None:
+        super().__init__(server, request)
+        self._proxy = proxy
+
+    def handed_out(self, attempt: Attempt, result: Json) -> None:
+        owners.remember(self._proxy.server, attempt, self.request.name, result)
+
+    async def exchange(
+        self, attempt: Attempt, request: Request, id: Any, body: bytes, meter: Meter
+    ) -> Answer:
+        proxy, part = self._proxy, attempt.call.partition
+        async with before_sending(attempt):
+            child = await proxy.supervised(server_of(part)).child()
+            await child.writable()
+        token = request.meta.get("progressToken")
+        if type(token) in (str, int):
+            proxy.progress[token] = self, attempt
+        try:
+            raw, message = await child.ask(id, body, meter)
+        except BaseException:
+            if child.alive:
+                release = attempt.hold()
+                cancelling = asyncio.create_task(child.cancel(id, part.settings.cancel_grace))
+                cancelling.add_done_callback(lambda _: release())
+                proxy.core.keep(cancelling)
+            raise
+        finally:
+            with contextlib.suppress(TypeError):
+                proxy.progress.pop(token, None)
+        return Answer(message, raw)
