@@ -72,6 +72,7 @@ def failure_of_error(error: Any, http_status: int = 200, retry_after: str | None
     by_status = fault_of_http_status(http_status)
     if error.get("status") == "RESOURCE_EXHAUSTED":
         by_status = Fault.THROTTLED
+    fault: Fault
     # Overload has no typed error of its own, so a 429 or a 503 says more than the body does.
     if by_status in (Fault.THROTTLED, Fault.GATEWAY) and (not kind or kind.fault.retried):
         fault, words = by_status, f"HTTP {http_status}"

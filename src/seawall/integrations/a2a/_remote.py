@@ -11,6 +11,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import aclosing, suppress
+from typing import Any
 
 from a2a.types import CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse
 from a2a.utils.task import apply_history_length
@@ -34,6 +35,8 @@ _MAX_FAILED_POLLS = 4
 _DRAIN = 0.25
 #: What a cancel still gets when the grace is shorter, or when the event loop is shutting down.
 _LAST_WORD = 1.0
+#: The answer to a cancel holds the whole task, which may be what was too large.
+_MAX_CONFIRMATION = 256 * 2**10
 _NOT_FOUND = "TASK_NOT_FOUND"
 
 
@@ -98,7 +101,7 @@ class RemoteTask:
 
     def answer(self) -> StreamResponse:
         """The task as it stands, or the message."""
-        answer = self._fold.answer
+        answer = self._fold.answer()
         if answer.HasField("task") and self._request.configuration.HasField("history_length"):
             return StreamResponse(
                 task=apply_history_length(answer.task, self._request.configuration)
@@ -117,8 +120,13 @@ class RemoteTask:
 
         def finish(_: object) -> None:
             stop_timer()
-            failure = self.failure and blame.with_own_codes(attempt.call, self.failure)
-            attempt.finish(failure, None if failure or self.relays else pack(self.answer()))
+            value = None
+            try:
+                if self.failure is None and not self.relays:
+                    value = pack(self.answer())
+            except Violation as violation:
+                self.failure = violation
+            attempt.finish(self.failure and blame.with_own_codes(attempt.call, self.failure), value)
             self._news.set()
 
         self.ended.add_done_callback(finish)
@@ -190,8 +198,8 @@ class RemoteTask:
     def _may_be_running(self) -> bool:
         if self._lets_run or not self.task_id or not self._exchange.sent:
             return False
-        if self._state is None:  # A follow-up that the peer refused leaves its task alone.
-            return self.failure is None or self.failure.executed is not Executed.NO
+        if self._state is None:  # A follow-up that merely failed leaves its task for another try.
+            return self.failure is None or self._grace_ends is not None
         return self._state.running
 
     async def _read_to_end(self) -> None:
@@ -325,7 +333,7 @@ class RemoteTask:
 
     async def _cancel(self, until: float | None) -> None:
         """Ask until the peer says that the task has stopped."""
-        ids = {"id": self.task_id, "tenant": self._request.tenant}
+        ids: dict[str, Any] = {"id": self.task_id, "tenant": self._request.tenant}
         cancel, look = CancelTaskRequest(**ids), GetTaskRequest(**ids, history_length=0)
         heard = False
         with suppress(TimeoutError):
@@ -333,7 +341,7 @@ class RemoteTask:
                 for pause in _pauses():
                     method, request = ("get_task", look) if heard else ("cancel_task", cancel)
                     try:
-                        meter = self._checker.meter()
+                        meter = Meter(_MAX_CONFIRMATION)
                         task = await self.session.ask(method, request, Lane.CANCEL, meter)
                     except Failure as failure:
                         # An answer that is too large to read is an answer, and nothing runs on a

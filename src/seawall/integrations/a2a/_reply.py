@@ -8,7 +8,7 @@ from dataclasses import InitVar, dataclass
 from typing import Any
 
 from a2a.helpers import get_text_parts, new_data_message, new_text_message
-from a2a.types import Message, StreamResponse, Task, TaskArtifactUpdateEvent
+from a2a.types import Message, StreamResponse, Task
 from google.protobuf.json_format import MessageToDict, ParseDict
 from pydantic_core import to_jsonable_python
 
@@ -23,6 +23,8 @@ from seawall.integrations.a2a._errors import UNREADABLE
 
 #: Inside the engine an answer is plain JSON under this key, which a store or a judge can take.
 _PACKED = "a2a_reply"
+#: Leads the chunks of an artifact that does not extend an earlier one.
+_REPLACES = b""
 
 
 @dataclass(frozen=True, repr=False)
@@ -92,7 +94,7 @@ def unpack(value: Any) -> StreamResponse:
 def reply_of(event: StreamResponse, source: str, contract: Contract | None) -> Reply:
     """Pass the contract only for an answer that has met it."""
     task = event.task if event.HasField("task") else None
-    holders = [event.message] if task is None else [*task.artifacts, task.status.message]
+    holders: list[Any] = [event.message] if task is None else [*task.artifacts, task.status.message]
     texts = ("".join(get_text_parts(holder.parts)) for holder in holders)
     found = (
         data_of(plain(event)) if any(p.HasField("data") for h in holders for p in h.parts) else []
@@ -152,17 +154,17 @@ class Fold:
     """Builds the answer that a blocking send would have given, from a stream's events."""
 
     def __init__(self, *, artifacts: bool = True) -> None:
-        self.answer = StreamResponse()
         self._keeps_artifacts = artifacts
-        self._places: dict[str, int] = {}
+        self._rest = StreamResponse()
+        # Serialised, because a protobuf message that grows takes twice its size.
+        self._chunks: dict[str, list[bytes]] = {}
 
     def add(self, event: StreamResponse) -> None:
         if event.HasField("task") or event.HasField("message"):
-            self.answer = StreamResponse()
-            self.answer.CopyFrom(event)
-            self._places = {a.artifact_id: i for i, a in enumerate(event.task.artifacts)}
+            self._rest, self._chunks = StreamResponse(), {}
+            self._rest.CopyFrom(event)
             return
-        update, task = body_of(event), self.answer.task
+        update, task = body_of(event), self._rest.task
         if not task.id:
             task.id, task.context_id = update.task_id, update.context_id
         if event.HasField("status_update"):
@@ -172,13 +174,18 @@ class Fold:
             if update.HasField("metadata"):
                 task.metadata.MergeFrom(update.metadata)
         elif self._keeps_artifacts:
-            self._add_artifact(task, update)
+            chunks = self._chunks.setdefault(update.artifact.artifact_id, [])
+            if not update.append:
+                chunks[:] = [_REPLACES]
+            chunks.append(update.artifact.SerializeToString())
 
-    def _add_artifact(self, task: Task, update: TaskArtifactUpdateEvent) -> None:
-        place = self._places.setdefault(update.artifact.artifact_id, len(task.artifacts))
-        if place == len(task.artifacts):
-            task.artifacts.append(update.artifact)
-        elif update.append:
-            task.artifacts[place].MergeFrom(update.artifact)
-        else:
-            task.artifacts[place].CopyFrom(update.artifact)
+    def answer(self) -> StreamResponse:
+        answer = StreamResponse()
+        answer.CopyFrom(self._rest)
+        earlier = {artifact.artifact_id: artifact for artifact in answer.task.artifacts}
+        for artifact_id, chunks in self._chunks.items():
+            artifact = earlier.get(artifact_id) or answer.task.artifacts.add()
+            if chunks[0] == _REPLACES:
+                artifact.Clear()
+            artifact.MergeFromString(b"".join(chunks))
+        return answer

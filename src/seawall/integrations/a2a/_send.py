@@ -65,7 +65,7 @@ class Send:
             front=True,
             delegation=True,
             streaming=self._relays or self._request.configuration.return_immediately,
-            peer=owner and owner.peer,
+            peer=None if owner is None else owner.peer,
         )
         if options.input is NO_INPUT:
             options.input = Lazy(lambda: input_of(MessageToDict(message)))

@@ -1,0 +1,166 @@
+"""Several real replicas: routing, affinity, quarantine."""
+
+import asyncio
+
+import pytest
+from a2a.types import (
+    CancelTaskRequest,
+    GetTaskRequest,
+    ListTasksRequest,
+    SubscribeToTaskRequest,
+    TaskState,
+)
+from a2a.utils.errors import InvalidParamsError
+
+from tests.a2a.test_client import events_of
+from tests.support.a2a import after, crash, echo, fail, hang, text_request, until
+
+
+async def asks_first(job):
+    if job.context.current_task is None:
+        await job.say("so far")
+        await job.updater.requires_input(job.message("Which city?"))
+    else:
+        await echo(job)
+
+
+async def test_health_routing_leaves_a_slow_replica_alone(rig):
+    peers = [await rig.peer(after(0.01)) for _ in range(3)]
+    client = rig.client(*peers, breaker=False)
+    await asyncio.gather(*(client.call("warm up") for _ in range(3)))
+    sick, earlier = peers[0], peers[0].started
+    sick.script = after(1)
+    for _ in range(30):  # One at a time, so that counting calls in flight would not find it.
+        await client.call("hello")
+    assert sick.started - earlier <= 4
+    assert min(peers[1].started, peers[2].started) >= 1
+
+
+async def test_a_failing_replica_does_not_open_the_dependency(rig):
+    sick, well = await rig.peer(fail()), await rig.peer()
+    client = rig.client(sick, well, idempotent=True)
+    assert all([(await client.attempt("hello")).ok for _ in range(15)])
+    assert (sick.started <= 5, rig.status.breaker) == (True, "closed")
+
+
+async def test_an_ejected_owner_still_gets_its_tasks_requests(rig, binding):
+    owner, other = await rig.peer(asks_first, bindings=[binding]), await rig.peer()
+    client = rig.client(owner, breaker={"failures": 1}, config={"streaming": True})
+    asked = await client.attempt("a room")
+    assert (asked.status, rig.status.in_flight) == ("interrupted", 0)
+    task = asked.value.task
+
+    owner.script, request = hang, text_request()
+    request.configuration.return_immediately = True
+    running = client.send_message(request)
+    hanging = (await anext(running)).task
+    await running.aclose()
+
+    owner.script = fail()
+    await client.attempt("eject it")
+    rig.wall["agent"].add_peer(other.url)
+    assert (rig.status.peers[0].breaker, (await client.attempt("fresh")).peer) == (
+        "open",
+        other.url,
+    )
+
+    owner.script = asks_first
+    assert (await client.get_task(GetTaskRequest(id=task.id))).id == task.id
+    done = await client.call(text_request("Oslo", task_id=task.id))
+    assert done.text.raw == "so far\nOslo"
+    assert (await client.attempt(text_request(context_id=task.context_id))).peer == owner.url
+    async for event in client.subscribe(SubscribeToTaskRequest(id=hanging.id)):
+        if event.HasField("task"):
+            await client.cancel_task(CancelTaskRequest(id=hanging.id))
+    assert event.status_update.status.state == TaskState.TASK_STATE_CANCELED
+    assert other.started == 1
+
+
+async def test_a_streamed_follow_up_completes_its_task(rig):
+    client = rig.client(await rig.peer(asks_first), await rig.peer(asks_first))
+    first = await events_of(client)
+    assert first[-1].status_update.status.state == TaskState.TASK_STATE_INPUT_REQUIRED
+    second = await events_of(client, text_request("Oslo", task_id=first[0].task.id))
+    assert second[-1].status_update.status.state == TaskState.TASK_STATE_COMPLETED
+
+
+async def test_after_a_restart_a_tasks_owner_is_found_again(rig):
+    peers = [await rig.peer(asks_first) for _ in range(3)]
+    task = (await rig.client(peers[2]).attempt("a room")).value.task
+    done = await rig.client(*peers).attempt(text_request("Oslo", task_id=task.id))
+    assert (done.ok, done.peer) == (True, peers[2].url)
+
+
+async def test_listing_covers_every_peer(rig):
+    peers = [await rig.peer() for _ in range(3)]
+    for peer in (peers[0], peers[0], peers[0], peers[2]):
+        await rig.client(peer).call("hello")
+    client, request, seen = rig.client(*peers), ListTasksRequest(page_size=2), []
+    while True:
+        page = await client.list_tasks(request)
+        seen += [task.id for task in page.tasks]
+        assert page.total_size == 4
+        if not page.next_page_token:
+            break
+        request.page_token = page.next_page_token
+    assert sorted(seen) == sorted(job.task_id for peer in peers for job in peer.jobs)
+    with pytest.raises(InvalidParamsError):
+        await client.list_tasks(ListTasksRequest(page_token="7:"))
+
+
+async def test_peers_come_and_go_while_calls_run(rig):
+    go = asyncio.Event()
+
+    async def waits(job):
+        await go.wait()
+        await echo(job)
+
+    old, new = await rig.peer(waits), await rig.peer()
+    client = rig.client(old)
+    running = asyncio.create_task(client.call("begun"))
+    await until(lambda: old.running)
+    rig.wall["agent"].add_peer(new.url)
+    rig.wall["agent"].remove_peer(old.url)
+    assert (await client.attempt("fresh")).peer == new.url
+    go.set()
+    finished = await running
+    assert (await client.get_task(GetTaskRequest(id=finished.task.id))).artifacts
+
+
+async def test_a_tenant_stays_in_its_cell(rig):
+    east, west = await rig.peer(), await rig.peer()
+    cells = {"east": {"peers": [east.url]}, "west": {"peers": [west.url]}}
+    client = rig.client(cell=cells, tenant={"acme": {"cells": "west"}})
+    with rig.wall.tenant("acme"):
+        reply = await client.call("hello")
+        assert (await client.get_task(GetTaskRequest(id=reply.task.id))).artifacts
+        assert (await client.list_tasks(ListTasksRequest())).total_size == 1
+    assert (east.requests, west.started) == ([], 1)
+
+
+@pytest.mark.parametrize("idempotent", [False, True])
+async def test_a_poison_input_runs_at_most_three_times_while_good_ones_flow(rig, idempotent):
+    async def chokes(job):
+        await (crash if "poison" in job.text else echo)(job)
+
+    peers = [await rig.peer(chokes) for _ in range(3)]
+    client, statuses = rig.client(*peers, quarantine=True, idempotent=idempotent), []
+    for turn in range(100):
+        statuses.append((await client.attempt("poison" + " " * (turn % 3))).status)
+        if turn < 5 or turn % 10 == 0:
+            assert (await client.attempt(f"good {turn}")).ok
+    assert sum("poison" in job.text for peer in peers for job in peer.jobs) <= 3
+    assert set(statuses[3:]) == {"quarantined"}
+    assert {peer.breaker for peer in rig.status.peers} == {"closed"}
+
+
+async def test_a_total_outage_quarantines_nothing(rig):
+    peers = [await rig.peer() for _ in range(3)]
+    client, inputs = rig.client(*peers, quarantine=True, breaker=False), ["a", "b", "c", "d"]
+    assert all([(await client.attempt(text)).ok for text in inputs])
+    for peer in peers:
+        peer.script = crash
+    assert {(await client.attempt(text)).status for text in inputs * 5} == {"failed"}
+    for peer in peers:
+        peer.script = echo
+    assert all([(await client.attempt(text)).ok for text in inputs])
