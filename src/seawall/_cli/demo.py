@@ -1,0 +1,86 @@
+"""`seawall demo`."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import logging
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+import click
+from rich.live import Live
+
+from seawall._cli.common import console, json_option, print_json
+from seawall._extras import needs_extra
+
+if TYPE_CHECKING:
+    from seawall._drill.demo.scenario import Demo
+
+_FRAME = 0.15
+
+
+@click.command("demo")
+@click.option(
+    "--speed",
+    type=click.FloatRange(1, 20),
+    default=5.0,
+    show_default=True,
+    help="How many times faster than real time the waits pass.",
+)
+@json_option
+def command(speed: float, as_json: bool) -> None:
+    """Watch an orchestrator survive a slow agent.
+
+    It runs real A2A agents on loopback, and needs no key, network or config.
+    """
+    if math.isnan(speed):
+        raise click.BadParameter("expected a number", param_hint="--speed")
+    for name in ("seawall", "a2a", "uvicorn"):  # The screen shows what their logs would.
+        logging.getLogger(name).addHandler(logging.NullHandler())
+    os.environ.setdefault(
+        "OTEL_INSTRUMENTATION_A2A_SDK_ENABLED", "false"
+    )  # Spans that nobody reads.
+    os.environ["no_proxy"] = ",".join(filter(None, (os.environ.get("no_proxy"), "127.0.0.1")))
+    with needs_extra("a2a"):
+        from seawall._drill.demo import clock, orchestrator, view
+
+    if as_json:
+        print_json({"speed": speed} | clock.run(_run(None), speed))
+        return
+    screen = console()
+    screen.print(view.introduction(speed))
+    screen.print(view.summary(clock.run(_run(_FRAME * speed), speed)))
+    screen.print(
+        f"The orchestrator, with travel.toml beside it:\n{orchestrator.__file__}", soft_wrap=True
+    )
+
+
+async def _run(frame: float | None) -> dict[str, Any]:
+    """`frame` is the time between two pictures, or None for none."""
+    from seawall._drill.demo.scenario import started
+
+    async with started() as demo:
+        gc.freeze()  # A full collection of the imports would show in the latencies.
+        async with asyncio.TaskGroup() as tasks:
+            running = tasks.create_task(demo.run())
+            if frame is not None:
+                await _show(demo, running, frame)
+        return demo.figures()
+
+
+async def _show(demo: Demo, running: asyncio.Task[None], frame: float) -> None:
+    from seawall._drill.demo import view
+
+    screen, phase = console(), None
+    if screen.is_terminal and not screen.is_dumb_terminal:
+        with Live(console=screen, auto_refresh=False) as live:
+            while not running.done():
+                await asyncio.wait([running], timeout=frame)
+                live.update(view.live(demo), refresh=True)
+        return
+    while not running.done():
+        if phase != demo.phase:
+            screen.print(view.STORY[phase := demo.phase])
+        await asyncio.wait([running], timeout=frame)
