@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import threading
-import time
 from pathlib import Path
 
 import seawall
@@ -36,12 +35,19 @@ def facts():
     return now.dependency, now.peer, now.attempt, now.key, now.tenant, now.remaining
 
 
+def post_to_peer():
+    import httpx
+
+    from seawall.integrations.http import client
+
+    client(seawall.Seawall()["api"], httpx.Client).post(f"{seawall.current().peer}/ok")
+
+
 def hang_with_child(note):
     child = subprocess.Popen(["sleep", "100"])
     Path(f"{note}.new").write_text(f"{os.getpid()} {child.pid}")
     Path(f"{note}.new").rename(note)
     ctypes.PyDLL(None).sleep(100)  # Holds the GIL, as a stuck C extension does.
-    time.sleep(100)
 
 
 def fail(how):

@@ -75,7 +75,7 @@ def test_walls_that_hold_pass_and_the_control_goes_red(drill):
         (
             TRIP.replace("queue", 'pool = "db"\nqueue') + "[pool.db]\nsize = 8",
             SAMPLES,
-            "flights fails too",
+            "both sit on the pool db",
         ),
         (
             TRIP.replace("protocol =", 'fallback = "search", protocol ='),

@@ -233,6 +233,22 @@ async def test_credentials_reach_neither_a_redirect_nor_a_fallback(walled, backe
         await api.get(f"{backend.url}/v10/ok")
 
 
+def test_a_relative_redirect_is_not_tied_to_the_first_peer(backend):
+    own = {backend.url: {"X-Own": "b"}}
+    api = Api(httpx.Client, [closed_port(), backend.url], peer_headers=own)
+    assert api.http.get("/ok?status=302&Location=/next/ok", follow_redirects=True).is_success
+    assert [request.headers["X-Own"] for request in backend.seen] == ["b", "b"]
+
+
+def test_a_5xx_raised_by_a_function_of_the_same_dependency_counts_once(backend):
+    api = Api(httpx.Client, backend.url, slots=1)
+    outcome = api.wall["api"].attempt_sync(
+        lambda: api.http.post("/ok?status=503").raise_for_status()
+    )
+    assert isinstance(outcome.error, httpx.HTTPStatusError)
+    assert api.status.peers[0].outcomes["failed"] == api.status.outcomes["failed"] == 1
+
+
 @pytest.mark.parametrize("kind", [httpx.AsyncClient, httpx2.AsyncClient])
 async def test_random_cancels_leak_no_connection(kind, backend):
     api, rng = Api(kind, backend.url, slots=10, wait=30), random.Random(1)

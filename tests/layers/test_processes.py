@@ -56,6 +56,12 @@ def test_current_crosses_over(pdf):
     assert 0 < remaining <= 50
 
 
+def test_the_key_reaches_a_backend_from_inside_a_worker(backend):
+    with walled(peers=backend.url) as wall:
+        wall["pdf"].options(key="k2").call_sync(jobs.post_to_peer)
+    assert backend.keys() == ["k2"]
+
+
 def test_exceptions_keep_their_type_fields_and_traceback(pdf):
     with pytest.raises(jobs.Picky, match=r"^page 7 is torn$") as raised:
         pdf.call_sync(jobs.fail, "picky")

@@ -127,7 +127,7 @@ def _print(done: drill.Drill) -> None:
         out.width = 200  # A CI log scrolls sideways.
     for name in reports.HEADER:
         table.add_column(name, overflow="fold")
-    for name, *cells, verdict in reports.rows(done):
+    for name, *cells, verdict in reports.rows(done, 2 if out.is_terminal else 5):
         toned = Text(verdict, _STYLES.get(verdict, "green"))
         table.add_row("" if name == previous else name, *map(printable, cells), toned)
         previous = name

@@ -127,7 +127,9 @@ def judge(script: Script, played: Round, baseline: Round) -> Finding:
     fallbacks, hurt = script.fallbacks(victim), finding.others_hurt()
     for name, own in hurt.items():
         if name not in fallbacks:
-            finding.breaches.append(f"{name} {own.effect} too ({own})")
+            pools = {*script.settings(name).pool} & {*script.settings(victim).pool}
+            why = f"; both sit on the pool {min(pools)}" if pools else ""
+            finding.breaches.append(f"{name} {own.effect} too ({own}){why}")
         elif name in script.described:
             finding.breaches.append(f"the work passed on to {name} harms its own callers ({own})")
         else:

@@ -26,7 +26,6 @@ _SUMMARY = {
     BREACH: "A wall did not hold.",
     INCONCLUSIVE: "Nothing was breached, but this drill does not show that the walls hold.",
 }
-_NAMED = 2
 
 
 def summary(drill: Drill) -> str:
@@ -37,26 +36,26 @@ def _title(finding: Finding) -> str:
     return f"{finding.dependency}, {finding.fault}" if finding.dependency else "baseline"
 
 
-def _hurt(effects: dict[str, Effect]) -> str:
+def _hurt(effects: dict[str, Effect], most: int) -> str:
     groups = []
     for effect in (FAILS, DEGRADES):
         names = [name for name, own in effects.items() if own.effect == effect]
-        more = f" +{len(names) - _NAMED}" * (len(names) > _NAMED)
+        more = f" +{len(names) - most}" * (len(names) > most)
         verb = effect if len(names) == 1 else effect.removesuffix("s")
-        groups += [f"{', '.join(names[:_NAMED])}{more} {verb}"] * bool(names)
+        groups += [f"{', '.join(names[:most])}{more} {verb}"] * bool(names)
     return "; ".join(groups) or "-"
 
 
-def rows(drill: Drill) -> list[tuple[str, ...]]:
-    """One for each fault, each dependency's together. The last cell is the verdict."""
+def rows(drill: Drill, most: int) -> list[tuple[str, ...]]:
+    """One for each fault, each dependency's together. A cell gives at `most` so many names."""
     order = list(dict.fromkeys(finding.dependency for finding in drill.findings))
     return [
         (
             finding.dependency,
             finding.fault,
             finding.dependencies[finding.dependency].effect,
-            _hurt(finding.others_hurt()),
-            _hurt(finding.plans),
+            _hurt(finding.others_hurt(), most),
+            _hurt(finding.plans, most),
             f"{finding.peak}/{finding.slots}",
             "never" if finding.drain is None else f"{round(finding.drain, 1):g} s",
             "spread" if finding.is_control and finding.verdict == PASSED else finding.verdict,
@@ -126,7 +125,9 @@ def as_html(drill: Drill) -> str:
             "The rounds with no walls are controls, in which the harm should spread.",
             soft=True,
         ),
-        report.table(HEADER, [(*row[:-1], toned(row[-1])) for row in rows(drill)], numbers=(5, 6)),
+        report.table(
+            HEADER, [(*row[:-1], toned(row[-1])) for row in rows(drill, 100)], numbers=(5, 6)
+        ),
         report.heading("Calls"),
         report.paragraph("The baseline, and whatever fared worse than in it.", soft=True),
         report.table(

@@ -53,7 +53,8 @@ class Outgoing:
     dependency: str
     #: What follows the peer's URL; None if the request is for none of the peers.
     tail: str | None
-    #: The peer that a redirect names.
+    redirected: bool
+    #: The peer that a redirect names. A relative one seems to name the first, and pins nothing.
     pin: str | None
     #: A redirect to a stranger, who is told no secrets.
     strayed: bool
@@ -71,7 +72,8 @@ class Outgoing:
             )
         tail = peer and str(url)[len(_base(library_of(type(url)), peer)) :]
         strayed = peer is None and _origin(first) != _origin(url)
-        return cls(request, partition.dependency, tail, peer if redirected else None, strayed)
+        pin = peer if redirected and peer != _peer_above(first, peers) else None
+        return cls(request, partition.dependency, tail, redirected, pin, strayed)
 
     def for_attempt(self, attempt: Attempt) -> Any:
         request, peer, partition = self.request, attempt.peer.url, attempt.call.partition
@@ -89,7 +91,7 @@ class Outgoing:
                 if name not in settings.forward_credentials:
                     headers.pop(name, None)
         if not self.strayed:
-            headers.update(settings.headers_for(peer or ""))
+            headers.update(settings.headers_for(_peer_above(url, settings.peers) or ""))
         if self.key is not None:
             headers["Idempotency-Key"] = self.key
         if not _READABLE.issuperset(headers.get_list("accept-encoding", split_commas=True)):

@@ -90,12 +90,11 @@ class Transport(_AnyTransport):  # type: ignore[misc]
         outgoing, reads = Outgoing.of(request, partition), request.method in _READS
         described = Lazy(lambda: [request.method, str(request.url), b"".join(request.stream)])
         idempotent = True if reads and options.idempotent is None else options.idempotent
-        redirected = outgoing.pin is not None or outgoing.strayed
         options = replace(
             options,
             front=True,
             peer=outgoing.pin,
-            key=None if redirected else options.key,
+            key=None if outgoing.redirected else options.key,
             input=described if in_memory(request) and options.input is NO_INPUT else options.input,
             idempotent=idempotent if in_memory(request) else False,
             streaming=options.key is None,
