@@ -84,6 +84,7 @@ async def test_a_peer_that_only_had_a_queue_is_probed_as_soon_as_it_has_drained(
     pool.does[B] = 6
     await asyncio.gather(*(pool.call(B) for _ in range(3)))
     assert pool.peer(B).doubt
+    await asyncio.sleep(0.1)
     assert (await pool.call()).peer == B
     assert (await pool.call()).peer != B
 

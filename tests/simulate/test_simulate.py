@@ -158,7 +158,7 @@ def test_rates_as_people_write_them(text):
         ({"traffic": {"rate": "1,5/s"}}, r"traffic\[0\].rate: expected a rate"),
         ({"traffic": {"rate": "1/0s"}}, "expected a rate"),
         ({"traffic": {"rate": 0}}, "more than zero"),
-        ({"traffic": {"rate": 1e6}}, "the limit is 2,000,000"),
+        ({"traffic": {"rate": 1e6}}, "the limit is 1,000,000"),
         ({"traffic": {"dependency": "dd"}}, "no backend is named 'dd'; did you mean 'd'"),
         ({"traffic": {"form": 1}}, "unknown key; did you mean 'from'"),
         ({"fault": {"kind": "slow"}}, "either `factor` or `latency`"),

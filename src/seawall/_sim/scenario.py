@@ -23,7 +23,7 @@ from seawall._config.values import (
 )
 from seawall._policy.sizing import Latency
 
-MAX_CALLS = 2_000_000
+MAX_CALLS = 1_000_000
 MAX_SECONDS = 30 * 86400
 MAX_ENTRIES = 1_000
 
