@@ -75,7 +75,7 @@ def test_a_budget_reads_back_and_cannot_be_inflated():
         {"x-budget": {"remaining_s": 10**400, "depth": 99.0, "fanout": -1, "new": 1}}
     )
     limits = clamped(sent, BudgetLimits(seconds=6, retries=2))
-    assert limits == BudgetLimits(seconds=6, depth=8, fanout=0, retries=2, reserve=None)
+    assert (limits.seconds, limits.depth, limits.fanout, limits.retries) == (6, 8, 0, 2)
     assert read_budget({}) is read_budget(None) is None
 
 

@@ -7,16 +7,25 @@ no limit. `depth` is how many further hops the receiver may make.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 from seawall._config.plan import BudgetLimits
 from seawall._policy.budget import DEFAULT_DEPTH
 
 BUDGET_KEY = "x-budget"
 
-_COUNTS = ("depth", "fanout", "retries")
 _MOST = 1_000_000
 _LONGEST = 365 * 86_400.0
+
+
+class Limits(NamedTuple):
+    """The fields of `BudgetLimits`. A gateway makes two a request, and a model costs too much."""
+
+    seconds: float | None
+    depth: int | None
+    fanout: int | None
+    retries: int | None
+    reserve: float | None = None
 
 
 class MalformedBudget(ValueError):
@@ -29,14 +38,17 @@ def write_budget(
     """The value for `BUDGET_KEY`. Seconds are rounded down to a millisecond."""
     value: dict[str, float | int] = {}
     if seconds is not None and seconds < _LONGEST:
-        value["remaining_s"] = max(0, math.floor(seconds * 1000)) / 1000
-    for name, count in zip(_COUNTS, (depth, fanout, retries), strict=True):
-        if count is not None:
-            value[name] = count
+        value["remaining_s"] = math.floor(seconds * 1000) / 1000 if seconds > 0 else 0.0
+    if depth is not None:
+        value["depth"] = depth
+    if fanout is not None:
+        value["fanout"] = fanout
+    if retries is not None:
+        value["retries"] = retries
     return value
 
 
-def read_budget(metadata: Any) -> BudgetLimits | None:
+def read_budget(metadata: Any) -> Limits | None:
     """The budget in a `metadata` or `_meta` object, or None when it has none.
 
     Unknown keys are ignored, a negative number is a spent limit, and a whole float is a count,
@@ -50,39 +62,51 @@ def read_budget(metadata: Any) -> BudgetLimits | None:
         return None
     if not isinstance(value, dict):
         raise MalformedBudget(f"{BUDGET_KEY} must be an object")
-    limits: dict[str, Any] = {"seconds": _number(value, "remaining_s", _LONGEST)}
-    for name in _COUNTS:
-        count = _number(value, name, _MOST)
-        if count is not None and not count.is_integer():
-            raise MalformedBudget(f"{BUDGET_KEY}.{name} must be a whole number")
-        limits[name] = None if count is None else int(count)
-    return BudgetLimits.model_construct(reserve=None, **limits)
-
-
-def clamped(sent: BudgetLimits | None, own: BudgetLimits) -> BudgetLimits:
-    """The lesser of each limit. A caller cannot raise one, not even the default depth."""
-    if sent is None:
-        return own
-    return BudgetLimits.model_construct(
-        seconds=_least(sent.seconds, own.seconds),
-        depth=_least(sent.depth, DEFAULT_DEPTH if own.depth is None else own.depth),
-        fanout=_least(sent.fanout, own.fanout),
-        retries=_least(sent.retries, own.retries),
-        reserve=own.reserve,
+    seconds, depth = value.get("remaining_s"), value.get("depth")
+    fanout, retries = value.get("fanout"), value.get("retries")
+    return Limits(
+        None if seconds is None else _number(seconds, "remaining_s", _LONGEST),
+        None if depth is None else _count(depth, "depth"),
+        None if fanout is None else _count(fanout, "fanout"),
+        None if retries is None else _count(retries, "retries"),
     )
 
 
-def _least(one: Any, other: Any) -> Any:
-    return other if one is None else one if other is None else min(one, other)
+def clamped(sent: Limits | None, own: BudgetLimits) -> BudgetLimits:
+    """The lesser of each limit. A caller cannot raise one, not even the default depth.
+
+    The result has the fields of `BudgetLimits`, but none of a model's methods.
+    """
+    if sent is None:
+        return own
+    seconds, depth, fanout, retries, _ = sent
+    least = Limits(
+        seconds if own.seconds is None else _least(seconds, own.seconds),
+        _least(depth, DEFAULT_DEPTH if own.depth is None else own.depth),
+        fanout if own.fanout is None else _least(fanout, own.fanout),
+        retries if own.retries is None else _least(retries, own.retries),
+        own.reserve,
+    )
+    return cast(BudgetLimits, least)
 
 
-def _number(budget: dict[str, Any], name: str, most: float) -> float | None:
-    value = budget.get(name)
-    if value is None:
-        return None
-    if type(value) is int:
-        return float(max(0, min(value, most)))
-    # A relay's parser gives objects that keep a float's digits, and that `float` reads.
-    if isinstance(value, bool) or not hasattr(value, "__float__") or math.isnan(float(value)):
-        raise MalformedBudget(f"{BUDGET_KEY}.{name} must be a number")
-    return float(max(0.0, min(float(value), most)))
+def _least(sent: Any, own: Any) -> Any:
+    return own if sent is None or own < sent else sent
+
+
+def _count(value: Any, name: str) -> int:
+    if type(value) is int and 0 <= value <= _MOST:
+        return value
+    count = _number(value, name, _MOST)
+    if not count.is_integer():
+        raise MalformedBudget(f"{BUDGET_KEY}.{name} must be a whole number")
+    return int(count)
+
+
+def _number(value: Any, name: str, most: float) -> float:
+    if type(value) is not int:
+        # A relay's parser gives objects that keep a float's digits, and that `float` reads.
+        is_number = type(value) is not bool and hasattr(value, "__float__")
+        if not is_number or math.isnan(value := float(value)):
+            raise MalformedBudget(f"{BUDGET_KEY}.{name} must be a number")
+    return float(0 if value < 0 else most if value > most else value)
