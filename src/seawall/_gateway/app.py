@@ -9,6 +9,7 @@ from seawall._config.root import Config
 from seawall._content.contract import Contract
 from seawall._engine.context import Scope, now
 from seawall._engine.core import Core
+from seawall._engine.identity import Unidentified, identifier_of
 from seawall._gateway.a2a.front import A2aFront
 from seawall._gateway.door import Door
 from seawall._gateway.front import Front, Route
@@ -33,21 +34,23 @@ class App:
     def __init__(self, core: Core) -> None:
         self.core = core
         self.stopping = False
-        self.has_tenants = False
         self._fronts = {name: front(self) for name, front in FRONTS.items()}
         self._routes: dict[tuple[str, str], Route] = {}
-        self._take(core.config, Links(core.config))
+        self._take(core.config)
 
     def reload(self, config: Config) -> None:
         """Apply a configuration whole, or raise ConfigError and change nothing."""
         rehearse(config)
-        old, links = self.links, Links(config)
+        old = self.links
         self.core.reconfigure(config)
-        self._take(config, links)
+        self._take(config)
         old.close()
 
-    def _take(self, config: Config, links: Links) -> None:
-        self.config, self.links, self.door = config, links, Door(config.gateway)
+    def _take(self, config: Config) -> None:
+        self._identifier = identifier = identifier_of(self.core)
+        self.has_tenants = identifier.enabled
+        self.links = Links(config, identifier.headers)
+        self.config, self.door = config, Door(config.gateway)
         routes: dict[tuple[str, str], Route] = {}
         for name, settings in config.dependency.items():
             if settings.protocol in self._fronts:
@@ -65,7 +68,10 @@ class App:
 
     async def tenant_of(self, exchange: Exchange) -> str | None:
         """Who is calling, or None where there are no tenants. Raises `Refused`."""
-        return None
+        try:
+            return await self._identifier.tenant_of(exchange.headers, exchange.connection.client)
+        except Unidentified as error:
+            raise Refused(error.status, error.reason, dict(error.headers)) from None
 
     def scope(self, route: Route, tenant: str | None, metadata: object) -> Scope:
         """For a call: the budget in `metadata` or `_meta`, within the route's. Raises
