@@ -139,3 +139,11 @@ extras = "a2a mcp httpx httpx2 redis click rich jsonschema_rs sqlite3 prometheus
 print(threading.active_count(), [name for name in extras.split() if name in sys.modules])
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 []\n"
+
+
+async def test_a_trailing_slash_does_not_make_another_peer():
+    wall = wall_with(peers=["http://127.0.0.1:1", "http://127.0.0.1:2"])
+    wall["d"].add_peer("http://127.0.0.1:1/")
+    assert len(wall.status()["d"].peers) == 2
+    wall["d"].remove_peer("http://127.0.0.1:2/")
+    assert len(wall.status()["d"].peers) == 1

@@ -33,8 +33,13 @@ DELEGATION_TIMEOUT = 3600.0
 Mode = Annotated[Literal["enforce", "observe"], AnyCase]
 
 
+def peer_name(url: str) -> str:
+    """The same for two URLs that stand for one peer."""
+    return url.rstrip("/")
+
+
 def _distinct(urls: tuple[str, ...]) -> tuple[str, ...]:
-    if len({url.rstrip("/") for url in urls}) < len(urls):
+    if len(set(map(peer_name, urls))) < len(urls):
         raise ValueError("the same peer is listed twice")
     return urls
 

@@ -8,13 +8,12 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from seawall._config.identity import MAX_TENANT_LENGTH
 from seawall._policy.budget import UNLIMITED, Budget
 
 if TYPE_CHECKING:
     from seawall._engine.attempt import Attempt
     from seawall._engine.trail import Trail
-
-MAX_TENANT_LENGTH = 256
 
 
 class Scope:

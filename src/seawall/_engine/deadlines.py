@@ -16,10 +16,14 @@ from asyncio import AbstractEventLoop, TimerHandle
 from collections.abc import Callable
 from contextvars import Context
 from typing import Protocol
+from weakref import WeakSet
 
 _FIRST_LOOK = 1.0
 #: Event loops round to their clock's resolution, and may fire this much early.
 _EARLY = 0.001
+
+#: One for each event loop that makes calls.
+EVERY: WeakSet[Deadlines] = WeakSet()
 
 
 class Alarm(Protocol):
@@ -39,6 +43,7 @@ class Deadlines:
         self._counter = itertools.count()
         self._timer: TimerHandle | None = None
         self._timer_at = math.inf
+        EVERY.add(self)
 
     def add(self, alarm: Alarm, when: float, now: float) -> None:
         self._fresh[alarm] = when

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypedDict, TypeVar, Unpack, cast, overload
 
 from pydantic import TypeAdapter, ValidationError
 
+from seawall._config.dependency import peer_name
 from seawall._config.values import Url, parse_duration
 from seawall._content.contract import Contract
 from seawall._engine import path
@@ -172,15 +173,16 @@ class Dependency:
             url = TypeAdapter(Url).validate_python(url)
         except ValidationError as error:
             raise ValueError(error.errors()[0]["msg"].removeprefix("Value error, ")) from None
-        self._change_peers(lambda peers: peers if url in peers else (*peers, url))
+        self._change_peers(lambda peers: peers if _others(peers, url) != peers else (*peers, url))
 
     def remove_peer(self, url: str) -> None:
         """Stop sending calls to a replica. Those that it is running finish."""
 
         def without(peers: tuple[str, ...]) -> tuple[str, ...]:
-            if url not in peers or len(peers) == 1:
+            others = _others(peers, url)
+            if others == peers or not others:
                 raise ValueError("that is not a peer of this dependency, or it is the last one")
-            return tuple(peer for peer in peers if peer != url)
+            return others
 
         self._change_peers(without)
 
@@ -188,6 +190,10 @@ class Dependency:
         if self._partition.cells:
             raise ValueError("the peers of cells are changed in the config, by a reload")
         self._partition.core.change_peers(self._partition, change)
+
+
+def _others(peers: tuple[str, ...], url: str) -> tuple[str, ...]:
+    return tuple(peer for peer in peers if peer_name(peer) != peer_name(url))
 
 
 def guarded(partition: Partition, options: Options, fn: F) -> F:

@@ -189,6 +189,7 @@ class Partition:
             self.counters.calls.failed[failure.status] += 1
             self.counters.faults[failure.fault.name.lower()] += 1
             self.counters.refused += failure.fault in _REFUSALS
+            self.counters.capped += failure.tenant_only and failure.fault is Fault.BUSY
 
     def report_refusal(self, call: Call, failure: Failure) -> None:
         self.emit("refused", status=failure.status, reason=failure.reason, tenant=call.tenant)

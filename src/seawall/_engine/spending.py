@@ -64,7 +64,7 @@ def unless_observing(call: Call, failure: Failure) -> None:
         call.partition.counters.observed[failure.status] += 1
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class RemoteBudget:
     """What one attempt passes to the peer. None sets no limit."""
 

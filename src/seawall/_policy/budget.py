@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 import threading
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Protocol
 
-from seawall._config.plan import BudgetLimits
 from seawall._policy.faults import Fault, refusal
 
 DEFAULT_DEPTH = 8
@@ -54,8 +54,25 @@ class Allowance:
                 link._left += count
 
 
-@dataclass(frozen=True, slots=True)
+class Limits(Protocol):
+    """What a scope asks for. None leaves a limit as it is."""
+
+    @property
+    def seconds(self) -> float | None: ...
+    @property
+    def depth(self) -> int | None: ...
+    @property
+    def fanout(self) -> int | None: ...
+    @property
+    def retries(self) -> int | None: ...
+    @property
+    def reserve(self) -> float | None: ...
+
+
+@dataclass(slots=True)
 class Budget:
+    """Never changed once made. Freezing it would triple the cost of making one."""
+
     deadline: float = math.inf
     depth: int = DEFAULT_DEPTH
     #: How many delegations each node may start, and what this node has left of them.
@@ -66,7 +83,7 @@ class Budget:
     #: Stands for the outermost budget scope; callers are served in turn across runs.
     run: object = None
 
-    def narrowed(self, limits: BudgetLimits, now: float) -> Budget:
+    def narrowed(self, limits: Limits, now: float) -> Budget:
         depth, fanout, delegations = self.depth, self.fanout, self.delegations
         if limits.depth is not None:
             # Only the default depth may be raised, and only before any hop has spent from it.
@@ -88,7 +105,10 @@ class Budget:
 
     def less_reserve(self, deadline: float, now: float) -> float:
         """When a child must end so that its parent, due at `deadline`, can still answer."""
-        return deadline - min(self.reserve, max(0.0, deadline - now) / 10)
+        tenth = (deadline - now) / 10
+        if tenth >= self.reserve:
+            return deadline - self.reserve
+        return deadline - tenth if tenth > 0 else deadline
 
     def spend_delegation(self) -> None:
         """Pay for one delegation, or raise the refusal."""
@@ -104,7 +124,10 @@ class Budget:
     def for_child(self) -> Budget:
         """The budget of the node that a delegation starts."""
         delegations = None if self.fanout is None else Allowance(self.fanout)
-        return replace(self, depth=max(0, self.depth - 1), delegations=delegations)
+        depth = max(0, self.depth - 1)
+        return Budget(
+            self.deadline, depth, self.fanout, delegations, self.retries, self.reserve, self.run
+        )
 
 
 UNLIMITED = Budget()
