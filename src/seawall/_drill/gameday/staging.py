@@ -64,7 +64,7 @@ class Staging:
 
     async def _admin(self, method: str, order: dict[str, Any] | None = None) -> Any:
         token = os.environ.get(TOKEN_VARIABLE, "").strip()
-        headers = {"authorization": f"Bearer {token}".encode()} if token else {}
+        headers = {b"authorization": f"Bearer {token}".encode()} if token else {}
         try:
             response = await self._http.request(
                 method, self._chaos, json=order, headers=headers, timeout=_ADMIN_TIMEOUT
