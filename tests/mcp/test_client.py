@@ -5,14 +5,17 @@ import gzip
 import json
 import random
 import socket
+import ssl
 import tracemalloc
 from contextlib import asynccontextmanager
 
+import httpx2
 import pytest
 from mcp import MCPError
 
 from seawall import PeerFailed, Seawall
 from seawall.integrations.mcp import MCPClient
+from tests.gateway.test_door import certificate
 from tests.support.mcp import (
     LEGACY,
     MODERN,
@@ -361,3 +364,46 @@ def test_mistakes_are_named():
         MCPClient(wall, "docs", read_timeout_seconds=3)
     with pytest.raises(TypeError, match="elicit"):
         MCPClient(wall, "docs", elicit=None)
+
+
+async def test_a_function_may_be_the_fallback():
+    def cached(name, arguments):
+        return {"price": arguments["price"], "from": name}
+
+    async with walled(dead_url(), retry=False) as (_, docs):
+        answer = await docs.call_tool("offer", {"price": 5}, fallback=cached)
+    assert answer.structured_content == {"price": 5, "from": "offer"}
+    assert "degraded" in text_of(answer)
+
+
+async def test_tls_with_a_client_certificate_and_the_sdks_auth(tmp_path):
+    class Token(httpx2.Auth):
+        def auth_flow(self, request):
+            request.headers["authorization"] = "Bearer fresh"
+            yield request
+
+    theirs, ours = certificate(tmp_path, "server"), certificate(tmp_path, "client")
+    serving = {
+        "ssl_certfile": theirs,
+        "ssl_ca_certs": str(ours),
+        "ssl_cert_reqs": ssl.CERT_REQUIRED,
+    }
+    async with mcp_peer(serving=serving) as peer:
+        tls = {"ca": theirs, "cert": ours}
+        async with walled(peer, tls=tls, options={"auth": Token()}) as (_, docs):
+            assert (await docs.attempt_tool("echo")).ok
+        assert peer.headers[-1]["authorization"] == "Bearer fresh"
+        async with walled(peer, tls={"ca": ours}, retry=False) as (_, docs):
+            refused = await docs.attempt_tool("echo")
+        assert (refused.executed, refused.reason) == ("no", "the peer's certificate is not trusted")
+
+
+async def test_a_reload_brings_new_credentials(peer):
+    async with walled(peer, headers={"x-api-key": "old"}) as (wall, docs):
+        running = asyncio.create_task(docs.attempt_tool("wait"))
+        await until(lambda: peer.running)
+        wall.reload({"dependency": {"docs": {"peers": peer.url, "headers": {"x-api-key": "new"}}}})
+        await docs.call_tool("echo")
+        peer.gate.set()
+        assert (await running).ok
+    assert [headers["x-api-key"] for headers in peer.headers] == ["old", "new"]

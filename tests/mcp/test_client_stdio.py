@@ -2,6 +2,9 @@
 
 import asyncio
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
@@ -68,3 +71,10 @@ async def test_a_missing_program_is_named():
         outcome = await docs.attempt_tool("echo")
     assert outcome.executed == "no"
     assert "no-such-program: No such file" in outcome.reason
+
+
+def test_the_example():
+    example = Path(__file__).parents[2] / "examples" / "mcp_client.py"
+    ran = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
+    assert "crawl did not answer in time" in ran.stdout
+    assert (ran.stdout.splitlines()[-1], ran.stderr) == ("3 pages about tides", "")

@@ -95,3 +95,19 @@ def test_mistakes_are_named(tmp_path, monkeypatch, arguments, words):
     monkeypatch.chdir(tmp_path)
     ran = CliRunner().invoke(main, ["mcp", *arguments])
     assert (ran.exit_code, words in ran.output) == (2, True)
+
+
+async def test_a_fallback_server_joins_the_session_when_it_is_needed(tmp_path):
+    main, spare = Stdio(tmp_path, "main"), Stdio(tmp_path, "spare")
+    (tmp_path / "walls.toml").write_text(
+        f"dependency.spare.command = {json.dumps(spare.command)}\n"
+        f"[dependency.mcp]\ncommand = {json.dumps(main.command)}\nfallback = 'spare'\nwait = 0"
+    )
+    words = [*SEAWALL, "--config", str(tmp_path / "walls.toml"), "--slots", "1"]
+    start = StdioServerParameters(command=words[0], args=words[1:])
+    async with Client(start, mode="legacy") as client:
+        hung = asyncio.create_task(client.call_tool("hang"))
+        await until(lambda: main.count("start hang"))
+        answer = await client.call_tool("who")
+        assert text_of(answer).startswith("spare mcp is busy")
+        hung.cancel()

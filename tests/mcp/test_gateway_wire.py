@@ -17,6 +17,7 @@ META = {
     "io.modelcontextprotocol/protocolVersion": "2026-07-28",
     "io.modelcontextprotocol/clientCapabilities": {},
 }
+TENANTS = {"identity": {"proxy": {"addresses": "127.0.0.1"}}}
 HELLO = {
     "protocolVersion": "2025-11-25",
     "capabilities": {},
@@ -50,13 +51,6 @@ def messages(reply):
     if reply.headers["content-type"].startswith("application/json"):
         return [reply.json()]
     return [json.loads(line[5:]) for line in reply.text.splitlines() if line.startswith("data: {")]
-
-
-def with_tenants(gw):
-    async def tenant_of(exchange):
-        return exchange.headers["x-tenant"]
-
-    gw.service.app.has_tenants, gw.service.app.tenant_of = True, tenant_of
 
 
 @pytest.fixture
@@ -158,8 +152,7 @@ async def test_a_dead_server_is_named_in_a_handshake():
 
 
 async def test_a_tenant_cannot_use_anothers_session(peer):
-    async with gateway(config(peer)) as gw:
-        with_tenants(gw)
+    async with gateway(config(peer), TENANTS) as gw:
         mine = await open_session(gw, {"x-tenant": "acme"})
         call = rpc("tools/call", 7, name="wait")
         calling = asyncio.create_task(gw.http.post(PATH, json=call, headers=mine))
@@ -197,8 +190,9 @@ async def test_a_task_stays_with_its_tenant_its_peer_and_its_contract():
 
     async with mcp_peer("a") as a, mcp_peer("b") as b:
         serve_tasks(a), serve_tasks(b)
-        async with gateway(config(a, b, skill={"book": {"output": {"keep": "price"}}})) as gw:
-            with_tenants(gw)
+        async with gateway(
+            config(a, b, skill={"book": {"output": {"keep": "price"}}}), TENANTS
+        ) as gw:
             task = (await ask("acme", "tools/call", name="book"))["result"]["taskId"]
             for _ in range(6):
                 found = (await ask("acme", "tasks/get", taskId=task))["result"]

@@ -49,6 +49,8 @@ class ToolWalls:
 
     def of(self, tool: str) -> Partition:
         """The wall that lists `tool`, else the first whose pattern matches, else the server's."""
+        if not self._walls and self.server.core.config is self._config:
+            return self.server
         walls = self.all
         for wall in walls:
             if tool in wall.settings.tools:

@@ -174,8 +174,7 @@ class McpFront(Front):
                 del self._running[name]
         if relay.remembered:
             await route.partition.affinity.stored()
-        failure = relay.call.failure
-        if failure is not None and not relay.call.attempts and failure.executed is Executed.NO:
+        if relay.refused:
             await route.pacer.wait(exchange)
         return answer
 

@@ -148,7 +148,7 @@ class Request:
 
 
 def check_header_names(headers: Headers) -> None:
-    if not headers.keys().isdisjoint(_LOOK_ALIKES):
+    if not _LOOK_ALIKES.isdisjoint(headers):
         raise Malformed(INVALID_REQUEST, "a header's name could be mistaken for one of MCP's")
 
 
@@ -157,7 +157,11 @@ def _is_label(text: object) -> bool:
 
 
 def _check_method(method: str, id: Any) -> None:
-    if not _is_label(method) or (id is not None and method.strip().casefold() in _KNOWN_FOLDED):
+    """Unknown methods pass, but none that a lax server would take for a known one, and none about
+    tasks, for which it could not be told whose task is meant."""
+    folded = method.strip().casefold()
+    mistakable = folded in _KNOWN_FOLDED or folded.startswith("tasks/")
+    if not _is_label(method) or (id is not None and mistakable):
         raise Malformed(METHOD_NOT_FOUND, "no such method", id)
     if id is None and not method.startswith("notifications/"):
         # Some servers would run it all the same, outside the walls.

@@ -70,18 +70,28 @@ class Server:
 
 
 class Relay(ABC):
-    """One request through all its attempts."""
+    """One request through all its attempts.
 
-    __slots__ = ("_ending", "_streamed", "_was_idempotent", "call", "request", "server")
+    Attributes:
+        refused: A wall turned it away, and no server was asked.
+    """
 
-    call: Call
+    __slots__ = (
+        "_ending",
+        "_id_used",
+        "_streamed",
+        "_was_idempotent",
+        "refused",
+        "request",
+        "server",
+    )
 
     def __init__(self, server: Server, request: Request) -> None:
         self.server = server
         self.request = request
         #: The last answer from a server, and the value or failure that it gave the call.
         self._ending: tuple[Answer, object] | None = None
-        self._streamed = self._was_idempotent = False
+        self._streamed = self._was_idempotent = self._id_used = self.refused = False
 
     @abstractmethod
     async def exchange(
@@ -123,27 +133,34 @@ class Relay(ABC):
             streaming="progressToken" in request.meta,
         )
         wall = server.walls.of(skill) if is_tool else server.partition
-        self.call = call = Call(wall, options, self._attempt, (), {}, scope=scope)
+        call = Call(wall, options, self._attempt, (), {}, scope=scope)
         await path.run(call)
         failure = call.failure
         answer, ending = self._ending or (None, self)
         self._ending = None
         if failure is not None:
             call.idempotent |= self._was_idempotent
+            self.refused = not call.attempts and failure.executed is Executed.NO
             if is_tool and call.attempts:
                 self._suspect(call, failure)
             if answer is None or ending is not failure:
                 return self._in_words(call, failure)
-        elif answer is None or ending is not call.value:  # Shared, by its idempotency key.
-            answer = Answer.of_result(request.id, call.value)
+        elif answer is None or ending is not call.value:
+            answer = self._shared(call.value)
         if fallback := call.fallback or tag:
             answer.change(lambda result: mcp.with_fallback(result, fallback, tool=is_tool))
         return answer
 
+    def _shared(self, result: Any) -> Answer:
+        """A result that another request got, perhaps in another revision."""
+        if self.request.stateless and isinstance(result, dict):
+            result = {"resultType": "complete"} | result
+        return Answer.of_result(self.request.id, result)
+
     def _in_words(self, call: Call, failure: Failure) -> Answer:
         request = self.request
         if isinstance(failure.value, dict):
-            return Answer.of_result(request.id, failure.value)
+            return self._shared(failure.value)
         if request.method != CALL_TOOL or "task" in request.params:
             return Answer.of_failure(request, call.partition.dependency, failure)
         result = mcp.refusal_result(call.account(), failure, stateless=request.stateless)
@@ -177,7 +194,7 @@ class Relay(ABC):
         if (call.idempotent or call.options.key) and IDEMPOTENCY_KEY not in meta:
             meta = meta | calls.key_meta(call)
         # An id is used once: the cancellation of an earlier attempt may still be on its way.
-        id = request.id if attempt.number == 1 and call is self.call else fresh_id()
+        id, self._id_used = fresh_id() if self._id_used else request.id, True
         body = jsonrpc.dumps(
             request.message | {"id": id, "params": request.params | {"_meta": meta}}
         )

@@ -22,6 +22,7 @@ from mcp.types import (
 from pydantic_core import to_jsonable_python
 
 from seawall._content.contract import meter_for
+from seawall._content.data import to_json
 from seawall._content.mcp import check_tool_result
 from seawall._engine import path, spending
 from seawall._engine.attempt import Attempt
@@ -47,7 +48,7 @@ T = TypeVar("T")
 _Send = Callable[..., Awaitable[Result]]
 
 _OURS = frozenset(
-    {"server", "auth", "cache", "keep_open_on_network_error", "read_timeout_seconds"}
+    {"server", "cache", "keep_open_on_network_error", "read_timeout_seconds"}
     | {"validate_tool_results"}
 )
 #: Between rounds in which the server asks for nothing but to be asked again.
@@ -192,7 +193,9 @@ class MCPClient:
 
     async def _read(self, method: str, about: Json, send: _Send, kind: type[R]) -> R:
         options = Options(skill=method, input=about, idempotent=True, front=True)
-        call = await self._run(self._server, options, _Request(self._peers, send, None, {}))
+        call = await self._run(
+            self._server, options, _Request(self._peers, send, None, {}), method, about
+        )
         result = _as_result(call.result(), tool=False)
         if call.fallback is not None:
             result = wire.with_fallback(result, call.fallback, tool=False)
@@ -221,17 +224,18 @@ class MCPClient:
         )
         options = with_options(base, given)
         request = _Request(self._peers, send, name, to_jsonable_python(dict(meta or {})))
-        if (own := options.fallback) is not None:
-            raise TypeError(f"an MCP call falls back to a dependency, not to {own!r}")
-        return await self._run(self._walls.of(name), options, request)
+        return await self._run(self._walls.of(name), options, request, name, plain)
 
-    async def _run(self, wall: Partition, options: Options, request: _Request) -> Call:
-        """Make the call, and again for each round of input. No slot is held in between."""
+    async def _run(self, wall: Partition, options: Options, request: _Request, *args: Any) -> Call:
+        """Make the call, and again for each round of input. No slot is held in between.
+
+        `args` are for a fallback function.
+        """
         tag: Fallback | None = None
         if (pinned := self._peers.pinned) is not None:
             wall, options, tag = self._stay_with(*pinned, wall, options, Status.FAILED)
         for _ in range(self._rounds + 1):
-            call = Call(wall, options, request.send, (), {})
+            call = Call(wall, options, request.send, args, {})
             await path.run(call)
             asked = request.asked if call.failure is not None else None
             if asked is None or not await request.answer(asked):
@@ -263,7 +267,7 @@ class _Request:
         self.asked: tuple[InputRequiredResult, Client] | None = None
         self.place: tuple[Partition, str | None] | None = None
 
-    async def send(self) -> Json:
+    async def send(self, *_: object) -> Json:
         attempt = current_attempt()
         self.asked = None
         try:
@@ -327,12 +331,15 @@ class _Request:
 
 
 def _as_result(value: Any, *, tool: bool = True) -> Json:
-    """A fallback function in the config may answer with an SDK result, or with plain text."""
+    """A fallback function may answer with an SDK result, with text or with data."""
     if isinstance(value, Result):
         return value.model_dump(by_alias=True, mode="json", exclude_unset=True)
-    if isinstance(value, str) and tool:
+    if not tool or (isinstance(value, dict) and isinstance(value.get("content"), list)):
+        return cast(Json, value)
+    if isinstance(value, str):
         return {"content": [{"type": "text", "text": value}]}
-    return cast(Json, value)
+    data = to_jsonable_python(value)
+    return {"content": [{"type": "text", "text": to_json(data)}], "structuredContent": data}
 
 
 def _is_tagged(result: Json) -> bool:

@@ -82,13 +82,14 @@ class Connection:
             transport = (
                 stdio_transport(settings, self.retire)
                 if url is None
-                else http_transport(url, settings)
+                else http_transport(url, settings, options.get("auth"))
             )
             async with (
                 asyncio.timeout(self._patience) as limit,
-                Client(transport, **{**options, **own}) as client,
+                Client(transport, **{**options, **own, "auth": None}) as client,
             ):
                 limit.reschedule(None)
+                handshake.answered = True
                 self._ready.set_result(client)
                 await self._closing.wait()
         except TimeoutError:

@@ -28,7 +28,9 @@ _JSON, _EVENTS = "application/json", "text/event-stream"
 
 
 @asynccontextmanager
-async def http_transport(url: str, settings: DependencySettings) -> AsyncIterator[Any]:
+async def http_transport(
+    url: str, settings: DependencySettings, auth: httpx2.Auth | None
+) -> AsyncIterator[Any]:
     # The slots bound the connections. A limit here would be a second queue, with no wall on it.
     limits = httpx2.Limits(
         max_connections=None, max_keepalive_connections=settings.slots, keepalive_expiry=3.0
@@ -37,6 +39,7 @@ async def http_transport(url: str, settings: DependencySettings) -> AsyncIterato
     async with (
         httpx2.AsyncClient(
             transport=_Watched(pool),
+            auth=auth,
             headers={"accept-encoding": ACCEPT_ENCODING} | settings.headers_for(url),
             timeout=httpx2.Timeout(None, connect=_CONNECT_SECONDS),
         ) as client,
@@ -58,10 +61,13 @@ class _Watched(httpx2.AsyncBaseTransport):
         sending = SENDING.get()
         if request.method == "GET":
             resumes = "last-event-id" in request.headers
-            if sending is not None and resumes:
+            if sending is not None and resumes and not sending.answered:
                 return await self._send(request, sending)
             return _decoded(await self._pool.handle_async_request(request), None)
-        message = json.loads(await request.aread() or b"{}")
+        body = await request.aread()
+        message = json.loads(body) if body.startswith(b"{") else {}
+        if request.method == "POST" and "jsonrpc" not in message:  # `auth` is getting a token.
+            return _decoded(await self._pool.handle_async_request(request), None)
         if sending is None or not ("method" in message and "id" in message):
             return await self._notify(request)
         if sending.key is not None and sending.key.isascii():
@@ -76,7 +82,8 @@ class _Watched(httpx2.AsyncBaseTransport):
             except (httpx2.TransportError, OSError):
                 pass
             else:
-                if response.is_redirect or response.headers.get("content-length") == "0":
+                acted_on = response.is_redirect or response.status_code == 401
+                if acted_on or response.headers.get("content-length") == "0":
                     return _decoded(response, None)
                 await response.aclose()
         return httpx2.Response(204 if request.method == "DELETE" else 202)

@@ -22,9 +22,7 @@ def _place(part: Partition, url: str | None) -> _Place:
 
 
 class Peers:
-    """Attributes:
-    pinned: The only peer that may be used, once `pin` has chosen it.
-    """
+    """Once `pin` has set `pinned`, that is the only peer, and its connection is never replaced."""
 
     def __init__(self, server: Partition, options: Mapping[str, Any]) -> None:
         self.pinned: tuple[Partition, str | None] | None = None

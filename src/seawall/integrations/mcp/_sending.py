@@ -24,6 +24,7 @@ class Sending:
         grace: How long to wait for the server to stop after a cancellation.
         broken: Gets the failure when the transport knows that no answer will come.
         stopped: Clear while the server may be working on the request.
+        answered: It is over, and a stream that was opened on its behalf is now on its own.
         hang_up: Drops the request's HTTP connection.
     """
 
@@ -38,7 +39,7 @@ class Sending:
         self.stopped = asyncio.Event()
         self.stopped.set()
         self.hang_up: Callable[[], object] = lambda: None
-        self.dropped = False
+        self.dropped = self.answered = False
 
     def fail(self, failure: Failure) -> None:
         if not self.broken.done():
