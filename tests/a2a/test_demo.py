@@ -6,6 +6,7 @@ import sys
 from importlib.resources import files
 from pathlib import Path
 
+import pytest
 from click.testing import CliRunner
 from rich.console import Console
 
@@ -27,12 +28,13 @@ def on_screen(renderable):
     return shown.get()
 
 
+@pytest.mark.timeout(300)
 def test_with_walls_trips_survive_and_without_they_collapse(tmp_path):
     done = run("-m", "seawall", "demo", "--json", "--speed", "20", folder=tmp_path)
     figures = json.loads(done.stdout)
     walled, unwalled = figures["with_walls"], figures["without_walls"]
     fault, hotels, breaker = walled["fault"], walled["hotels_agent"], walled["hotels_breaker"]
-    assert fault["with_flights_and_fx"] == fault["trips"] == 176
+    assert fault["with_flights_and_fx_in_budget"] == fault["trips"] == 144
     assert fault["with_note_about_hotels"] == fault["trips"]
     assert (hotels["most_running"], hotels["left_running"]) == (8, 0)
     assert hotels["cancelled"] >= 8
@@ -41,7 +43,7 @@ def test_with_walls_trips_survive_and_without_they_collapse(tmp_path):
     assert unwalled["fault"]["failed"] > unwalled["fault"]["trips"] / 3
     assert unwalled["hotels_agent"]["most_running"] > 32
     assert (done.stderr, list(tmp_path.iterdir())) == ("", [])
-    assert "0 of 176" in on_screen(view.summary(figures))
+    assert "0 of 144" in on_screen(view.summary(figures))
 
 
 async def test_the_live_view_fits_a_small_terminal():

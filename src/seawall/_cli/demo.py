@@ -18,16 +18,16 @@ from seawall._extras import needs_extra
 if TYPE_CHECKING:
     from seawall._drill.demo.scenario import Demo
 
-_FRAME = 0.15
+_FRAME = 0.25
 
 
 @click.command("demo")
 @click.option(
     "--speed",
     type=click.FloatRange(1, 20),
-    default=5.0,
+    default=2.5,
     show_default=True,
-    help="How many times faster than real time the waits pass.",
+    help="How many times faster than real time the scenario runs.",
 )
 @json_option
 def command(speed: float, as_json: bool) -> None:

@@ -1,7 +1,8 @@
 """An event loop that hurries through its idle time.
 
-Its clock is the waiting, scaled up, plus the CPU time that this process has used. So latencies and
-the load on the loop are those of a run in real time, and a busy machine only makes the run longer.
+Its clock is the time that it has waited plus the CPU time that this process has used, and each wait
+is cut as short as the pace requires. So latencies and the load on the loop are those of a run in
+real time, however busy the machine is.
 """
 
 import asyncio
@@ -16,18 +17,28 @@ from seawall._engine.context import CLOCK
 T = TypeVar("T")
 
 
+#: Even behind schedule, a wait lasts this share of its time, for bytes that are on their way.
+_LEAST_SHARE = 0.02
+
+
 class _Selector(selectors.DefaultSelector):
     def __init__(self, speed: float) -> None:
         super().__init__()
         self._speed = speed
-        self.waited = 0.0
+        self._began = time.monotonic()
+        self._offset = -time.process_time()
+
+    def now(self) -> float:
+        return time.process_time() + self._offset
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         if not timeout:
             return super().select(timeout)
-        started, real_timeout = time.monotonic(), timeout / self._speed
+        started = time.monotonic()
+        on_schedule = self._began + (self.now() + timeout) / self._speed - started
+        real_timeout = min(timeout, max(on_schedule, timeout * _LEAST_SHARE))
         ready = super().select(real_timeout)
-        self.waited += min(time.monotonic() - started, real_timeout) * self._speed
+        self._offset += min(time.monotonic() - started, real_timeout) if ready else timeout
         return ready
 
 
@@ -37,11 +48,11 @@ class _Loop(asyncio.SelectorEventLoop):
         super().__init__(self._hurried)
 
     def time(self) -> float:
-        return time.process_time() + self._hurried.waited
+        return self._hurried.now()
 
 
 def run(main: Coroutine[Any, Any, T], speed: float) -> T:
-    """`asyncio.run`, with waits that pass `speed` times faster, for Seawall as well.
+    """`asyncio.run`, on a clock that runs `speed` times fast, for Seawall as well.
 
     A speed of 1 keeps the real clock, which is the one that other threads read.
     """

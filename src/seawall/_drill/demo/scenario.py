@@ -28,7 +28,7 @@ TRIPS_A_SECOND = 4
 USUAL = {"flights": 1.2, "hotels": 1.5, "fx": 0.6}
 SLOW = 30.0
 #: How long each phase lasts.
-PHASES = {"before": 12, "fault": 44, "after": 22}
+PHASES = {"before": 10, "fault": 36, "after": 20}
 COMPLETE, PARTIAL, FAILED = "complete", "partial", "failed"
 
 

@@ -39,7 +39,7 @@ def introduction(speed: float) -> str:
     scale = (
         "Time is real."
         if speed == 1
-        else f"Time is scaled: waits pass {speed:g}× faster than the seconds shown."
+        else f"Time is scaled: the seconds shown pass {speed:g}× faster than real ones."
     )
     return (
         f"A travel orchestrator asks three A2A agents: {TRIPS_A_SECOND} trips a second, "

@@ -18,7 +18,7 @@ from seawall._content.limits import Meter
 from seawall._engine.context import now
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.outcome import Executed
-from seawall.integrations.a2a._errors import UNREADABLE, classify
+from seawall.integrations.a2a._errors import UNREADABLE, classify, copy_of
 from seawall.integrations.a2a._http import Exchange, Lane
 
 GRPC = "GRPC"
@@ -129,9 +129,7 @@ class CardCache:
         if self._card is None and fetch.done() and not fetch.cancelled():
             failure = fetch.result()
             assert failure is not None
-            own = type(failure)(failure.fault)  # The engine writes to it, so each call has its own.
-            own.__dict__.update(vars(failure))
-            raise own from failure.__cause__
+            raise copy_of(failure)
         return self._card
 
     def stop(self) -> None:

@@ -19,6 +19,7 @@ from seawall._engine.call import NO_OPTIONS, Call
 from seawall._engine.handle import CallOptions, with_options
 from seawall._engine.wall import Seawall
 from seawall._policy.outcome import Outcome
+from seawall.integrations.a2a._errors import copy_of
 from seawall.integrations.a2a._link import Links, Registry
 from seawall.integrations.a2a._reply import Reply, reply_of, unpack
 from seawall.integrations.a2a._send import Send, error_of_call
@@ -112,9 +113,7 @@ class A2AClient(Client):
             source = call.fallback.target if call.fallback else source
             call.value = reply_of(unpack(call.value), source, call.contract)
         elif failure.value is not None:
-            # Callers that share a key share the failure too, so it is not changed in place.
-            call.failure = type(failure)(failure.fault)
-            call.failure.__dict__.update(vars(failure))
+            call.failure = copy_of(failure)
             call.failure.value = reply_of(unpack(failure.value), source, None)
         return call
 

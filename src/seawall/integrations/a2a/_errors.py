@@ -28,6 +28,14 @@ class Dropped(Failure):
     """The connection failed. A task that was running may be running still."""
 
 
+def copy_of(failure: Failure) -> Failure:
+    """For one of several callers that share a failure, since each writes to its own."""
+    own = type(failure)(failure.fault)
+    own.__dict__.update(vars(failure))
+    own.__cause__ = failure.__cause__
+    return own
+
+
 def classify(error: Exception, exchange: Exchange, *, is_grpc: bool = False) -> Failure:
     """The SDK's exception becomes the `__cause__`. Its text is never copied."""
     if isinstance(error, Failure):
