@@ -53,7 +53,8 @@ class App:
         self.config, self.door = config, Door(config.gateway)
         routes: dict[tuple[str, str], Route] = {}
         for name, settings in config.dependency.items():
-            if settings.protocol in self._fronts:
+            # The others are walls for some of another route's tools, or servers on stdio.
+            if settings.protocol and settings.server is None and settings.command is None:
                 key = settings.protocol, name
                 path = f"/{settings.protocol}/{quote(name, safe='')}"
                 front, partition = self._fronts[settings.protocol], self.core.partition(name)

@@ -7,6 +7,7 @@ So a request costs one task and no timer, and a hang-up is noticed without anyon
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import contextvars
 import logging
 import math
@@ -331,11 +332,16 @@ class Connection(asyncio.Protocol):
 
     def answer(self, exchange: Exchange, data: bytes) -> None:
         """Write the end of an answer, and turn to the next request."""
+        if exchange is self._current:
+            self._task = None
+            self.listener.loop.call_soon(self._finish, exchange, data)
+
+    def _finish(self, exchange: Exchange, data: bytes) -> None:
         transport = self.transport
         if transport.is_closing() or exchange is not self._current:
             return
         transport.write(data)
-        self._current = self._task = None
+        self._current = None
         if exchange.keep_alive and not self.listener.draining:
             self._next()
             return
@@ -346,8 +352,9 @@ class Connection(asyncio.Protocol):
             transport.close()
             return
         self._read_on()
-        if transport.can_write_eof():
-            transport.write_eof()
+        if transport.can_write_eof() and not transport.is_closing():
+            with contextlib.suppress(OSError):
+                transport.write_eof()
 
     def _next(self) -> None:
         if self._waiting and self.writable is None:
@@ -389,7 +396,7 @@ class Connection(asyncio.Protocol):
         if self.writable is not None or self.transport.is_closing():
             self.transport.abort()
         elif current is not None:
-            if current.started:
+            if current.started and not current.ended:
                 self.stream(current.framed(KEEPALIVE))
         elif self._reading:
             limit = self.listener.limits.read_timeout

@@ -18,8 +18,7 @@ import httptools
 
 from seawall._gateway.http import headers as header_rules
 from seawall._gateway.http.headers import Headers
-from seawall._policy.faults import Failure, Fault
-from seawall._policy.outcome import Executed
+from seawall._policy.faults import Failure, Fault, refusal
 
 #: Below the 5 s after which uvicorn and Node close an idle connection. A request that crosses
 #: with that close would fail with `executed: unknown`.
@@ -128,6 +127,7 @@ class _Link(asyncio.Protocol):
         self.loop = asyncio.get_running_loop()
         self.reply: Reply | None = None
         self.idle_since = 0.0
+        self.unsent = False
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._lines = header_rules.Lines()
         self._unparsed = 0
@@ -136,13 +136,20 @@ class _Link(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
 
+    def write(self, request: bytes) -> None:
+        if not self.transport.is_closing():
+            self.unsent = False
+            self.transport.write(request)
+
     def connection_lost(self, exc: Exception | None) -> None:
         reply = self.reply
         self._parser = None
         if reply is None:
             return
         framed = "content-length" in reply.headers or "transfer-encoding" in reply.headers
-        if reply.status and not framed and exc is None:
+        if self.unsent:
+            self.fail(refusal(Fault.NOT_SENT, "the peer closed the connection before the request"))
+        elif reply.status and not framed and exc is None:
             reply.complete = True
             self.reply = None
             reply.wake()
@@ -152,7 +159,7 @@ class _Link(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         reply = self.reply
-        if reply is None or self._parser is None:
+        if reply is None or self._parser is None or self.unsent:
             self.transport.abort()
             return
         self._unparsed += len(data)
@@ -263,7 +270,8 @@ class Upstream:
         lines = header_rules.block({"host": "", **headers, **self._own})
         head = f"{method} {target} HTTP/1.1\r\n{lines}{length}\r\n"
         link.reply = reply = Reply(link)
-        link.transport.write(head.encode("latin-1") + body)
+        link.unsent = True
+        link.loop.call_soon(link.write, head.encode("latin-1") + body)
         return reply
 
     async def _connect(self) -> _Link:
@@ -289,7 +297,7 @@ class Upstream:
             reason = "connection refused"
         except OSError as error:
             reason = f"could not connect ({type(error).__name__}, errno {error.errno})"
-        raise Failure(Fault.NOT_SENT, reason, executed=Executed.NO)
+        raise refusal(Fault.NOT_SENT, reason)
 
     async def _open(self, address: str) -> _Link:
         name = self._host if self._tls else None
