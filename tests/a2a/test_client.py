@@ -18,6 +18,7 @@ from pydantic_core import to_jsonable_python
 import seawall
 from seawall._policy.faults import Fault, refusal
 from seawall._wire.a2a_errors import error_of_failure
+from seawall._wire.mcp import OWN_KEY
 from seawall._wire.refusal import write_refusal
 from seawall.integrations.a2a import A2AClient
 from tests.support.a2a import (
@@ -114,6 +115,7 @@ async def test_budget_key_headers_and_trace_reach_the_peer(rig, binding):
     assert 30 < budget.pop("remaining_s") <= 59.7
     assert budget == {"depth": 1, "fanout": 4, "retries": 1}
     assert job.metadata["x-idempotency-key"] == "order-17"
+    assert OWN_KEY not in job.metadata
     assert (job.headers["authorization"], job.headers["x-team"]) == ("Bearer s3", "call")
     assert f"{span.get_span_context().trace_id:032x}" in job.headers["traceparent"]
     assert not request.message.metadata
@@ -223,6 +225,7 @@ async def test_a_retry_is_a_new_task_in_the_same_context_with_the_same_key(rig, 
     assert first.context.message.message_id != second.context.message.message_id
     assert first.context_id == second.context_id
     assert first.metadata["x-idempotency-key"] == second.metadata["x-idempotency-key"]
+    assert first.metadata[OWN_KEY] is True
 
 
 async def test_nothing_is_repeated_after_the_first_streamed_event(rig):

@@ -23,6 +23,7 @@ from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.outcome import Executed, Status
 from seawall._wire.a2a import IDEMPOTENCY_KEY, input_of
 from seawall._wire.budget import BUDGET_KEY, write_budget
+from seawall._wire.mcp import OWN_KEY
 from seawall._wire.refusal import FALLBACK_KEY, read_fallback, write_fallback
 from seawall.integrations.a2a._link import Links
 from seawall.integrations.a2a._remote import RemoteTask
@@ -154,8 +155,11 @@ class Send:
             message.metadata[BUDGET_KEY] = write_budget(
                 budget.seconds, budget.depth, budget.fanout, budget.retries
             )
-        if call.options.key is not None or IDEMPOTENCY_KEY not in message.metadata:
+        if call.options.key is not None:
             message.metadata[IDEMPOTENCY_KEY] = call.key
+            message.metadata.fields.pop(OWN_KEY, None)
+        elif IDEMPOTENCY_KEY not in message.metadata:
+            message.metadata.update({IDEMPOTENCY_KEY: call.key, OWN_KEY: True})
         if self._contexts:
             # A new task, which a peer that drops duplicate messages would not start.
             message.message_id += f"-{call.partition.dependency}-{attempt.number}"
