@@ -10,7 +10,7 @@ from seawall._config.problems import ConfigError
 
 COMMANDS = (
     *("demo", "init", "check", "gateway", "mcp", "drill", "simulate", "size"),
-    *("status", "why", "override", "review", "dashboard"),
+    *("status", "why", "override", "review", "dashboard", "key"),
 )
 
 
