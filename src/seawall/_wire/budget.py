@@ -7,10 +7,10 @@ no limit. `depth` is how many further hops the receiver may make.
 """
 
 import math
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
-from seawall._config.plan import BudgetLimits
 from seawall._policy.budget import DEFAULT_DEPTH
+from seawall._policy.budget import Limits as AnyLimits
 
 BUDGET_KEY = "x-budget"
 
@@ -72,22 +72,18 @@ def read_budget(metadata: Any) -> Limits | None:
     )
 
 
-def clamped(sent: Limits | None, own: BudgetLimits) -> BudgetLimits:
-    """The lesser of each limit. A caller cannot raise one, not even the default depth.
-
-    The result has the fields of `BudgetLimits`, but none of a model's methods.
-    """
+def clamped(sent: Limits | None, own: AnyLimits) -> AnyLimits:
+    """The lesser of each limit. A caller cannot raise one, not even the default depth."""
     if sent is None:
         return own
     seconds, depth, fanout, retries, _ = sent
-    least = Limits(
+    return Limits(
         seconds if own.seconds is None else _least(seconds, own.seconds),
         _least(depth, DEFAULT_DEPTH if own.depth is None else own.depth),
         fanout if own.fanout is None else _least(fanout, own.fanout),
         retries if own.retries is None else _least(retries, own.retries),
         own.reserve,
     )
-    return cast(BudgetLimits, least)
 
 
 def _least(sent: Any, own: Any) -> Any:
