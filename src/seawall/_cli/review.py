@@ -1,12 +1,11 @@
 """`seawall review`: look at, and act on, what waits for a person."""
 
 import asyncio
-import getpass
 import json
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from itertools import islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -14,12 +13,12 @@ from typing import Any, TextIO
 import click
 
 from seawall._cli.common import UsageProblem, config_option, json_option, print_json
-from seawall._config.reader import load_config
+from seawall._cli.live import stored, who
 from seawall._config.references import load_reference
 from seawall._config.root import Config
 from seawall._content.quoting import printable
 from seawall._engine.review import records
-from seawall._store import Limits, Record, Store, StoreError, open_store
+from seawall._store import Record, Store
 from seawall.integrations._replay import is_safe_to_replay, replay
 
 _ids = click.argument("ids", nargs=-1, required=True)
@@ -38,28 +37,8 @@ def _filters(function: Callable[..., None]) -> Callable[..., None]:
 
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Config, Store]]:
-    config = load_config(path)
-    if config.store is None:
-        raise UsageProblem(
-            f'{path} has no store to keep records in: set store = "sqlite:///seawall.db"'
-        )
-    limits = Limits(resolved_seconds=config.fleet.retention)
-    try:
-        with closing(
-            open_store(config.store, timeout=config.fleet.timeout, limits=limits)
-        ) as store:
-            yield config, store
-    except records.ReviewError as error:
-        raise UsageProblem(str(error)) from None
-    except StoreError as error:
-        raise click.ClickException(printable(str(error))) from None
-
-
-def _who() -> str:
-    try:
-        return getpass.getuser()
-    except (KeyError, OSError):  # a container's user may have no name
-        return "unknown"
+    with stored(path) as source:
+        yield source.config, source.store
 
 
 @click.group("review")
@@ -157,7 +136,7 @@ def _each(
 @json_option
 def release(ids: tuple[str, ...], note: str | None, config: Path, as_json: bool) -> None:
     """Let held inputs through again, in every process."""
-    _each(config, ids, as_json, lambda store, id: records.release(store, id, by=_who(), note=note))
+    _each(config, ids, as_json, lambda store, id: records.release(store, id, by=who(), note=note))
 
 
 @command.command()
@@ -174,7 +153,7 @@ def resolve(
         config,
         ids,
         as_json,
-        lambda store, id: records.resolve(store, id, by=_who(), note=note, score=score),
+        lambda store, id: records.resolve(store, id, by=who(), note=note, score=score),
     )
 
 
@@ -185,7 +164,7 @@ def resolve(
 @json_option
 def drop(ids: tuple[str, ...], note: str | None, config: Path, as_json: bool) -> None:
     """Close records and erase their payloads."""
-    _each(config, ids, as_json, lambda store, id: records.drop(store, id, by=_who(), note=note))
+    _each(config, ids, as_json, lambda store, id: records.drop(store, id, by=who(), note=note))
 
 
 @command.command("replay")
@@ -202,7 +181,7 @@ def replay_(id: str, call: str | None, yes: bool, config: Path, as_json: bool) -
     with _opened(config) as (settings, store):
         record = records.get(store, id)
         if records.kind_of(record) == records.DEFERRED:
-            record = records.retry_now(store, id, by=_who())
+            record = records.retry_now(store, id, by=who())
             report, words = {"status": "due"}, "is due; a process that has its job will run it"
         else:
             try:
@@ -215,7 +194,7 @@ def replay_(id: str, call: str | None, yes: bool, config: Path, as_json: bool) -
                     "pass --yes to run it again"
                 )
             outcome = asyncio.run(replay(settings, record, function))
-            record = records.replayed(store, id, outcome, by=_who())
+            record = records.replayed(store, id, outcome, by=who())
             report = {"status": outcome.status.value, "reason": outcome.reason}
             words = f"{outcome.status}{f': {outcome.reason}' if outcome.reason else ''}"
     if as_json:

@@ -40,6 +40,7 @@ def _http(url: str) -> str:
     return url
 
 
+WebhookUrl = Annotated[Url, AfterValidator(_http)]
 _AsyncFunction = Annotated[Any, BeforeValidator(_callable), AfterValidator(_async)]
 
 
@@ -60,7 +61,7 @@ class Review(Section):
     max_payload: Annotated[Size, Field(le=512 * 2**10)] = 256 * 2**10
     #: Sampling for review pauses while this many samples are open, so they can't fill the store.
     max_samples: PositiveCount = 1000
-    webhook: Annotated[Url, AfterValidator(_http)] | None = Field(default=None, repr=False)
+    webhook: WebhookUrl | None = Field(default=None, repr=False)
     webhook_headers: Headers = Field(default_factory=dict)
     deferred: Deferred = Field(default_factory=Deferred)
 

@@ -21,7 +21,10 @@ _MAX_CONNECTIONS = 256
 
 def console_app(core: Core) -> Asgi | None:
     """The ASGI app that answers every path but the two probes."""
-    return None
+    from seawall._console.app import console
+    from seawall._console.sources import CoreSource
+
+    return console(CoreSource(core))
 
 
 class _Server(uvicorn.Server):

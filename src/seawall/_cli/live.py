@@ -1,0 +1,88 @@
+"""What the commands that look at running processes share: reaching them, by store or by port."""
+
+import getpass
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import click
+
+from seawall._cli.common import UsageProblem
+from seawall._config.admin import Admin
+from seawall._config.reader import load_config
+from seawall._console.remote import AdminSource, Unreachable
+from seawall._console.report import Refusal
+from seawall._console.sources import StoreSource
+from seawall._content.quoting import printable
+from seawall._engine.oncall.counts import Json
+from seawall._engine.review.records import ReviewError
+from seawall._store import Limits, StoreError, open_store
+
+admin_option: Callable[[Any], Any] = click.option(
+    "--admin", metavar="URL", help="Ask this gateway's admin port instead of the store."
+)
+
+
+def who() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user may have no name
+        return "unknown"
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except (Refusal, ReviewError) as error:
+        raise UsageProblem(str(error)) from None
+    except (StoreError, Unreachable) as error:
+        raise click.ClickException(printable(str(error))) from None
+
+
+@contextmanager
+def stored(path: Path, otherwise: str = "") -> Iterator[StoreSource]:
+    """The store that a config file names."""
+    config = load_config(path)
+    if config.store is None:
+        raise UsageProblem(f'{path} has no store: set store = "sqlite:///seawall.db"{otherwise}')
+    limits = Limits(resolved_seconds=config.fleet.retention)
+    with _explained():
+        store = open_store(config.store, timeout=config.fleet.timeout, limits=limits)
+        with closing(store):
+            yield StoreSource(config, store)
+
+
+@contextmanager
+def reached(
+    path: Path, admin: str | None, *, acting: bool = False
+) -> Iterator[StoreSource | AdminSource]:
+    """Only a command that is `acting` reads the admin token, or sends it."""
+    if admin is None:
+        with stored(path, ", or pass a gateway's --admin URL") as source:
+            yield source
+        return
+    try:
+        token = Admin().secret() if acting else None
+    except ValueError as error:
+        raise UsageProblem(str(error)) from None
+    if acting and token is None and path.exists():
+        token = load_config(path).admin.secret()
+    with _explained():
+        yield AdminSource(admin, token)
+
+
+def running(source: StoreSource | AdminSource) -> Json:
+    """The report, which must be of at least one process."""
+    report = source.report()
+    if not report["processes"]:
+        raise click.ClickException(NOBODY)
+    return report
+
+
+def without_history(parts: dict[str, Json]) -> dict[str, Json]:
+    return {name: {k: v for k, v in part.items() if k != "history"} for name, part in parts.items()}
+
+
+NOBODY = "no running process publishes to this store; is the application up, with this config?"

@@ -1,0 +1,211 @@
+"""The dashboard and its API, as an ASGI app.
+
+Anyone who can reach it may read state and metrics. Payloads, the audit trail and every action need
+the token, in a header that no other site can make a browser send. Handlers run on threads, since
+the gateway's own loop serves this app.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import hmac
+import json
+import threading
+import time
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Any, TypeVar
+
+from seawall._config.admin import TOKEN_VARIABLE
+from seawall._config.problems import ConfigError
+from seawall._config.values import Section
+from seawall._console import reviews
+from seawall._console.report import Refusal, checked, placement
+from seawall._console.sources import CoreSource, Source
+from seawall._engine.context import checked_tenant
+from seawall._engine.oncall.counts import Json
+from seawall._engine.oncall.overrides import Order
+from seawall._engine.review.records import ReviewError
+from seawall._extras import needs_extra
+from seawall._store import StoreError
+
+with needs_extra("dashboard"):
+    from starlette.applications import Starlette
+    from starlette.concurrency import run_in_threadpool
+    from starlette.exceptions import HTTPException
+    from starlette.requests import ClientDisconnect, Request
+    from starlette.responses import Response
+    from starlette.routing import Route
+
+S = TypeVar("S", bound=Section)
+
+MAX_BODY = 16 * 2**10
+_READ_TIMEOUT = 10.0
+#: However many people watch, a report is made at most this often.
+_FRESH = 0.5
+_FILES = {
+    "/": ("index.html", "text/html"),
+    "/dashboard.css": ("dashboard.css", "text/css"),
+    "/icon.svg": ("icon.svg", "image/svg+xml"),
+    **{
+        f"/{name}.js": (f"{name}.js", "text/javascript")
+        for name in ("dashboard", "dom", "api", "charts", "dependencies", "review")
+    },
+}
+_HEADERS = {
+    "cache-control": "no-store",
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "img-src 'self'; connect-src 'self'; base-uri 'none'; form-action 'none'; "
+    "frame-ancestors 'none'; require-trusted-types-for 'script'",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "no-referrer",
+    "x-content-type-options": "nosniff",
+}
+
+
+def console(source: Source, token: str | None = None) -> Starlette:
+    """`token` is for when the configuration and the environment have none."""
+    api = _Api(source, token)
+    routes = [
+        *(Route(path, _file) for path in _FILES),
+        Route("/api/status", _handler(api.status)),
+        Route("/api/tenant", _handler(api.tenant)),
+        Route("/api/review", _handler(api.review_page)),
+        Route("/api/audit", _handler(api.audit, api.authorise)),
+        Route("/api/session", _handler(lambda *_: {}, api.authorise)),
+        Route("/api/review/{id}", _handler(api.review_show, api.authorise)),
+        Route("/api/review/{id}", _handler(api.review_act, api.authorise), methods=["POST"]),
+        Route("/api/overrides", _handler(api.override, api.authorise), methods=["POST"]),
+    ]
+    if isinstance(source, CoreSource):
+        routes.append(Route("/metrics", lambda request: _metrics(source, request)))
+    return Starlette(routes=routes)
+
+
+def _file(request: Request) -> Response:
+    name, kind = _FILES[request.scope["path"]]
+    body = files("seawall._console").joinpath("static", name).read_bytes()
+    return Response(body, headers=_HEADERS, media_type=kind)
+
+
+def _metrics(source: CoreSource, request: Request) -> Response:
+    try:
+        from seawall.integrations.prometheus import _exposition
+    except ModuleNotFoundError as error:
+        return Response(f"{error}\n", 501, _HEADERS, "text/plain")
+    body, kind = _exposition(source.gateway, request.headers.get("accept", ""))
+    return Response(body, headers=_HEADERS | {"content-type": kind})
+
+
+def _handler(
+    work: Callable[[Request, bytes], Json], guard: Callable[[Request], None] | None = None
+) -> Callable[[Request], Awaitable[Response]]:
+    async def handle(request: Request) -> Response:
+        data: Json
+        try:
+            if guard is not None:
+                guard(request)
+            body = await _body(request) if request.method == "POST" else b""
+            status, data = 200, await run_in_threadpool(work, request, body)
+        except HTTPException as error:
+            status, data = error.status_code, {"error": error.detail}
+        except reviews.Unconfirmed as error:
+            status, data = 409, {"error": str(error), "confirm": True}
+        except (Refusal, ReviewError, ConfigError, ModuleNotFoundError) as error:
+            status, data = 400, {"error": str(error)}
+        except StoreError as error:
+            status, data = 503, {"error": str(error)}
+        return Response(json.dumps(data), status, _HEADERS, "application/json")
+
+    return handle
+
+
+async def _body(request: Request) -> bytes:
+    body = b""
+    try:
+        async with asyncio.timeout(_READ_TIMEOUT):
+            async for piece in request.stream():
+                if len(body := body + piece) > MAX_BODY:
+                    raise HTTPException(413, f"a request is at most {MAX_BODY:,} bytes")
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, "the request's body did not arrive") from None
+    return body
+
+
+def _parsed(model: type[S], body: bytes) -> S:
+    try:
+        data: Any = json.loads(body)
+    except (ValueError, RecursionError):
+        data = None
+    if not isinstance(data, dict):
+        raise Refusal("the body must be a JSON object")
+    return checked(model, data)
+
+
+class _Api:
+    def __init__(self, source: Source, token: str | None) -> None:
+        self._source = source
+        self._token = token
+        self._lock = threading.Lock()
+        self._latest: tuple[float, Json] | None = None
+
+    def authorise(self, request: Request) -> None:
+        headers = request.headers
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        site = headers.get("sec-fetch-site")
+        # A proxy may rewrite Host, so the browser's own word on the site comes first.
+        foreign = origin is not None and origin.lower().partition("://")[2] != host
+        if foreign if site is None else site not in ("same-origin", "none"):
+            raise HTTPException(403, "requests from other sites are refused")
+        try:
+            token = self._source.config.admin.secret() or self._token
+        except ValueError as error:
+            raise HTTPException(403, f"actions are off: {error}") from None
+        if token is None:
+            raise HTTPException(
+                403, f"actions are off until the server has a token: set {TOKEN_VARIABLE} for it"
+            )
+        scheme, _, given = headers.get("authorization", "").partition(" ")
+        matches = hmac.compare_digest(given.strip().encode("latin-1"), token.encode())
+        if scheme.lower() != "bearer" or not matches:
+            raise HTTPException(401, f"this needs the admin token ({TOKEN_VARIABLE})")
+
+    def status(self, *_: object) -> Json:
+        with self._lock:
+            if self._latest is None or time.monotonic() - self._latest[0] >= _FRESH:
+                found = self._source.report()
+                self._latest = time.monotonic(), found
+            return self._latest[1]
+
+    def tenant(self, request: Request, _: bytes) -> Json:
+        try:
+            name = checked_tenant(request.query_params.get("name"))
+        except ValueError as error:
+            raise Refusal(str(error)) from None
+        return {"places": placement(self._source.config, self.status()["dependencies"], name)}
+
+    def audit(self, *_: object) -> Json:
+        return {"audit": self._source.audit()}
+
+    def override(self, _: Request, body: bytes) -> Json:
+        self._source.override(order := _parsed(Order, body))
+        self._forget()
+        return order.account()
+
+    def review_page(self, request: Request, _: bytes) -> Json:
+        before = request.query_params.get("before")
+        if before is not None and not (before.isascii() and before.isdigit() and len(before) < 16):
+            raise Refusal("`before` is the `next` of the page before")
+        return reviews.page(self._source, None if before is None else int(before))
+
+    def review_show(self, request: Request, _: bytes) -> Json:
+        return reviews.show(self._source, request.path_params["id"])
+
+    def review_act(self, request: Request, body: bytes) -> Json:
+        done = reviews.act(self._source, request.path_params["id"], _parsed(reviews.Action, body))
+        self._forget()
+        return done
+
+    def _forget(self) -> None:
+        with self._lock:
+            self._latest = None

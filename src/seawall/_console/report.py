@@ -1,0 +1,144 @@
+"""The report that `status`, `why` and the dashboard show: merged snapshots, with their meaning."""
+
+from collections.abc import Mapping, Sequence
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from seawall._config.problems import nearest
+from seawall._config.root import Config
+from seawall._config.values import Section
+from seawall._engine.oncall.causes import STATES, diagnose, span
+from seawall._engine.oncall.counts import Json, calls_in, quantile
+from seawall._engine.oncall.merging import merged
+from seawall._engine.oncall.overrides import ALL
+from seawall._engine.oncall.watch import COLUMNS
+from seawall._policy.cells import cells_of
+
+S = TypeVar("S", bound=Section)
+
+#: An event loop that lags by this much delays every call and deadline in its process.
+_STALLED = 1.0
+_NAMED = 5
+
+
+class Refusal(Exception):
+    """A request that can't be met. The message is for the person who made it."""
+
+
+def checked(model: type[S], data: Json) -> S:
+    """Unlike the config's reader, this does not expand ${NAME}, which would reveal secrets."""
+    try:
+        return model.model_validate(data)
+    except ValidationError as error:
+        problem = error.errors()[0]
+        words = (*map(str, problem["loc"]), problem["msg"].removeprefix("Value error, "))
+        raise Refusal(": ".join(words)) from None
+
+
+def report(
+    snapshots: Sequence[Json], watched: Json, age: float, overrides: list[Json], review: int | None
+) -> Json:
+    """`watched` is a watch's state, `age` seconds after its last round. The worst comes first."""
+    at, kept = watched["at"] + age, watched["dependencies"]
+    parts = {
+        name: _explained(name, part, kept.get(name, {}), at, overrides)
+        for name, part in merged(snapshots).items()
+    }
+    alerts = [
+        {"alert": alert, "name": name, "seconds": at - entry["since"]}
+        | {key: entry[key] for key in ("severity", "summary")}
+        for name, own in kept.items()
+        for alert, entry in own["alerts"].items()
+    ]
+    processes = [snapshot["process"] for snapshot in snapshots]
+    order = sorted(parts, key=lambda name: (STATES.index(parts[name]["state"]), name))
+    return {
+        "processes": processes,
+        "warnings": _warnings(processes),
+        "alerts": sorted(alerts, key=lambda alert: (alert["severity"], alert["name"])),
+        "overrides": overrides,
+        "open_reviews": review,
+        "dependencies": {name: parts[name] for name in order},
+    }
+
+
+def _explained(name: str, part: Json, own: Json, at: float, overrides: list[Json]) -> Json:
+    diagnosis, recent = diagnose(name, part), part["recent"]
+    calls = calls_in(recent)
+    since = at - own["since"] if own.get("state") == diagnosis["state"] else None
+    changes = [peer["changed"] for peer in part["peers"] if peer["breaker"] != "closed"]
+    if diagnosis["state"] == "down" and not part["held_open"]:
+        since = max(since or 0.0, min(filter(None, changes), default=0.0))
+    history = [[round(point[0] - at, 1), *point[1:]] for point in own.get("history", ())]
+    return {
+        **part,
+        **diagnosis,
+        "since": since,
+        "rate": calls / recent["seconds"],
+        "error_share": recent["errors"] / calls if calls else 0.0,
+        "p50": quantile(recent["latency"], 0.5),
+        "p99": quantile(recent["latency"], 0.99),
+        "burn": dict(zip(("5m", "1h"), own.get("burn", (0.0, 0.0)), strict=True)),
+        "overrides": [row for row in overrides if row["name"] in (ALL, part["dependency"], name)],
+        "history": {key: [point[i] for point in history] for i, key in enumerate(COLUMNS)},
+    }
+
+
+def _warnings(processes: list[Json]) -> list[str]:
+    stalled = [process for process in processes if (process["loop_lag"] or 0) >= _STALLED]
+    warnings = [
+        f"The event loop of {p['host']} pid {p['pid']} has been blocked for {span(p['loop_lag'])}. "
+        "Its async calls and their deadlines wait for it: look for blocking code."
+        for p in stalled[:_NAMED]
+    ]
+    if len(stalled) > _NAMED:
+        warnings.append(f"So have those of {len(stalled) - _NAMED} more processes.")
+    for store in filter(None, (process["store"] for process in processes)):
+        if store["state"] == "down":
+            warnings.append(
+                f"The store is down, so this shows one process only, and {store['spooled']:,} "
+                f"records wait on its disk: {store['error']}"
+            )
+        warnings += store["warnings"]
+    return list(dict.fromkeys(warnings))
+
+
+def named(parts: Mapping[str, Json], name: str) -> dict[str, Json]:
+    """The dependency or cell of this name, or all the cells of the dependency."""
+    found = {key: part for key, part in parts.items() if name in (key, part["dependency"])}
+    if not found:
+        known = {*parts, *(part["dependency"] for part in parts.values())}
+        raise Refusal(f"no running process has a dependency named {name!r}{nearest(name, known)}")
+    return found
+
+
+def placement(config: Config, parts: Mapping[str, Json], tenant: str) -> list[Json]:
+    """Where a tenant's work goes, and which tenants, configured or lately seen, go there too."""
+    places = []
+    for dependency in dict.fromkeys(
+        (*config.dependency, *(p["dependency"] for p in parts.values()))
+    ):
+        settings = config.dependency.get(dependency, config.defaults)
+        seen = (part["tenants"] for part in parts.values() if part["dependency"] == dependency)
+        known = sorted(set(settings.tenant).union(*seen))
+        cap = settings.tenant_cap(tenant)
+        if not (settings.cell or tenant in known or cap.slots or cap.fleet_slots):
+            continue
+        homes = {other: cells_of(settings, other) or [""] for other in known if other != tenant}
+        for cell in cells_of(settings, tenant) or [""]:
+            name = f"{dependency}/{cell}" if cell else dependency
+            part, own = parts.get(name, {}), settings.cell.get(cell, settings)
+            places.append(
+                {
+                    "name": name,
+                    "cell": cell,
+                    "pinned": tenant in settings.tenant and bool(settings.tenant[tenant].cells),
+                    "peers": list(own.peers),
+                    **own.tenant_cap(tenant).model_dump(),
+                    **{key: part.get(key) for key in ("state", "cause")},
+                    "use": part.get("tenants", {}).get(tenant),
+                    "shared_with": [other for other, cells in homes.items() if cell in cells],
+                }
+            )
+    return sorted(places, key=lambda place: not place["cell"])

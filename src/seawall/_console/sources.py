@@ -1,0 +1,148 @@
+"""Where a console gets its facts and sends its orders. Every method blocks."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from seawall._config.root import Config
+from seawall._console.report import Refusal, named, placement, report
+from seawall._engine.context import now
+from seawall._engine.core import Core
+from seawall._engine.oncall import overrides, watch
+from seawall._engine.oncall.counts import Json, plus
+from seawall._engine.oncall.merging import merged, published
+from seawall._engine.oncall.overrides import ALL, OVERRIDES, Order
+from seawall._engine.oncall.wiring import duty_of
+from seawall._store import Store, StoreError
+
+T = TypeVar("T")
+
+_AUDIT_LINES = 100
+#: Ended workers whose totals still count, so that the gateway's counters never fall.
+_MAX_ENDED = 256
+
+
+class Source(ABC):
+    @property
+    @abstractmethod
+    def config(self) -> Config: ...
+
+    @abstractmethod
+    def with_store(self, work: Callable[[Store], T]) -> T: ...
+
+    def report(self) -> Json:
+        return self.with_store(_fleet_report)
+
+    def tenant(self, name: str) -> list[Json]:
+        return placement(self.config, self.report()["dependencies"], name)
+
+    def override(self, order: Order) -> None:
+        self._check_name(order)
+        self.with_store(lambda store: overrides.write(store, order))
+
+    def audit(self) -> list[Json]:
+        trail = self.with_store(lambda store: store.trail(limit=_AUDIT_LINES))
+        return [{"at": entry.at, **entry.data} for entry in trail]
+
+    def _check_name(self, order: Order) -> None:
+        """A mistyped name would look like a cure and do nothing."""
+        defined = {
+            f"{name}/{cell}" if cell else name: {"dependency": name}
+            for name, settings in self.config.dependency.items()
+            for cell in settings.cell or [""]
+        }
+        if order.name not in (ALL, *defined, *self.config.dependency):
+            found = self.report()
+            if not any(row["name"] == order.name for row in found["overrides"]):
+                named(defined | found["dependencies"], order.name)
+
+
+def _fleet_report(store: Store, own: Json | None = None) -> Json:
+    """`own` is a fresher snapshot of one process than the store has."""
+    snapshots = published(store)
+    if own is not None:
+        snapshots = [own, *(s for s in snapshots if s["process"]["id"] != own["process"]["id"])]
+    state, age, _ = watch.load(store)
+    rows = overrides.listed((entry.value, entry.ttl) for entry in store.items(OVERRIDES).values())
+    review = sum(tally.count for tally in store.tallies() if not tally.resolved)
+    return report(snapshots, state if snapshots else watch.blank(), age or 0.0, rows, review)
+
+
+class StoreSource(Source):
+    """The fleet, seen from outside. The caller closes the store."""
+
+    def __init__(self, config: Config, store: Store) -> None:
+        self._config = config
+        self.store = store
+
+    @property
+    def config(self) -> Config:
+        return self._config
+
+    def with_store(self, work: Callable[[Store], T]) -> T:
+        return work(self.store)
+
+
+class CoreSource(Source):
+    """The fleet as one running wall sees it: with no store, or while that is down, itself alone."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._duty = duty_of(core)
+        self._duty.start()
+        self._workers: dict[str, Json] = {}
+        self._lock = threading.Lock()
+
+    @property
+    def config(self) -> Config:
+        return self._core.config
+
+    def with_store(self, work: Callable[[Store], T]) -> T:
+        if self._core.storage is None:
+            raise Refusal('this needs a store: set store = "sqlite:///seawall.db"')
+        return self._core.storage.call_sync(work)
+
+    def report(self) -> Json:
+        take = self._duty.recorder.take
+        if self._core.storage is not None:
+            with suppress(StoreError):
+                own = take()
+                return self.with_store(lambda store: _fleet_report(store, own))
+        return report([take()], *self._duty.own_watch(), self._duty.overrides.rows(now()), None)
+
+    def override(self, order: Order) -> None:
+        if self._core.storage is not None:
+            super().override(order)
+        else:
+            self._check_name(order)
+            self._duty.obey(order)
+
+    def audit(self) -> list[Json]:
+        return list(self._duty.audit) if self._core.storage is None else super().audit()
+
+    def gateway(self) -> tuple[dict[str, Json], list[Json]]:
+        """This gateway's workers added up. Other hosts are left out, since each is scraped."""
+        with self._lock:
+            live = [own := self._duty.recorder.take()]
+            id, group = own["process"]["id"], own["process"]["group"]
+            if group != id:
+                with suppress(StoreError):
+                    everyone = self.with_store(published)
+                    mates = (s for s in everyone if s["process"]["group"] == group)
+                    live += (s for s in mates if s["process"]["id"] != id)
+            for snapshot in live:
+                self._workers.pop(snapshot["process"]["id"], None)
+            ended = dict(list(self._workers.items())[-_MAX_ENDED:])
+            self._workers = ended | {snapshot["process"]["id"]: snapshot for snapshot in live}
+        parts = merged(live)
+        for name, gone in merged(list(ended.values())).items():
+            if (part := parts.get(name)) is not None:
+                part["counts"] = plus(part["counts"], gone["counts"])
+                earlier = {peer["url"]: peer["counts"] for peer in gone["peers"]}
+                for peer in part["peers"]:
+                    peer["counts"] = plus(peer["counts"], earlier.get(peer["url"], {}))
+        return parts, [snapshot["process"] for snapshot in live]

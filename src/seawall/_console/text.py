@@ -1,0 +1,226 @@
+"""A report in words, for a terminal. Whatever it holds is printed as text."""
+
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from typing import Literal
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from seawall._content.quoting import printable
+from seawall._engine.oncall.causes import span
+from seawall._engine.oncall.counts import Json, calls_in
+
+_STYLES = {"down": "bold red", "degraded": "bold yellow", "healthy": "green", "idle": "dim"}
+_MAX_PEERS = 20
+_MAX_TENANTS = 20
+
+
+def _text(words: object, style: str = "") -> Text:
+    return Text(printable(str(words)), style)
+
+
+def _time(seconds: float | None) -> str:
+    return "-" if seconds is None else span(seconds)
+
+
+def _figure(number: float) -> str:
+    return f"{number:.2g}" if number < 10 else f"{number:,.0f}"
+
+
+def _count(number: int, one: str, many: str) -> str:
+    return f"{number:,} {one if number == 1 else many}"
+
+
+def _table(left: tuple[str, ...], right: tuple[str, ...] = (), last: str = "") -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim", padding=(0, 1, 0, 1))
+    for name in (*left, *right, *filter(None, [last])):
+        justify: Literal["left", "right"] = "right" if name in right else "left"
+        table.add_column(
+            name, justify=justify, overflow="fold", max_width=60 if name != last else 24
+        )
+    return table
+
+
+def _facts(*rows: tuple[str, object]) -> Table:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, words in rows:
+        if words:
+            table.add_row(f"  {label}", _text(words))
+    return table
+
+
+def _headlines(report: Json, names: list[str] | None = None) -> Iterator[Text]:
+    for alert in report["alerts"]:
+        if names is None or alert["name"] in names:
+            words = (
+                f"{alert['severity'].upper()}: {alert['summary']} ({span(alert['seconds'])} ago)"
+            )
+            yield _text(words, "bold red" if alert["severity"] == "page" else "yellow")
+    for warning in report["warnings"]:
+        yield _text(f"WARNING: {warning}", "yellow")
+
+
+def override_words(row: Json) -> str:
+    why = f": {row['reason']}" if row["reason"] else ""
+    change = f"{row['setting']} = {row['value']}"
+    return f"{change} for another {span(row['expires_in'])}, by {row['by']}{why}"
+
+
+def status(report: Json) -> RenderableType:
+    parts: dict[str, Json] = report["dependencies"]
+    table = _table(("NAME", "STATE"), ("SLOTS", "WAIT", "CALLS/S", "ERRORS", "~P99", "PEERS"))
+    for name, part in parts.items():
+        state = part["state"] + (" (observe)" if part["mode"] == "observe" else "")
+        well = sum(not peer["sick"] for peer in part["peers"])
+        table.add_row(
+            _text(name),
+            _text(state, _STYLES.get(part["state"], "")),
+            _text(f"{part['in_flight']}/{part['capacity']}"),
+            _text(part["waiting"]),
+            _text(f"{part['rate']:.1f}"),
+            _text(f"{part['error_share']:.1%}"),
+            _text(_time(part["p99"])),
+            _text(f"{well}/{len(part['peers'])}"),
+        )
+    unwell = {name: part for name, part in parts.items() if part["cause"]}
+    lines = [
+        Text.assemble(_text(f"{name} is {_cause(part)}", "bold"), _text(f": {part['evidence']}"))
+        for name, part in unwell.items()
+    ]
+    lines += [
+        _text(f"{name}: {note}")
+        for name, part in parts.items()
+        for note in part["notes"]
+        if note.startswith("Fast and slow")
+    ]
+    lines += [
+        _text(f"{row['name']}: override {override_words(row)}") for row in report["overrides"]
+    ]
+    footer = [
+        _count(len(report["processes"]), "process", "processes"),
+        "figures for the last minute",
+    ]
+    if report["open_reviews"]:
+        footer.append(
+            _count(report["open_reviews"], "record waits", "records wait") + " for review"
+        )
+    if unwell:
+        footer.append("`seawall why NAME` says what to do")
+    head = list(_headlines(report))
+    return Group(
+        *head, *[""][: len(head)], table, "", *lines, _text("; ".join(footer) + ".", "dim")
+    )
+
+
+def _cause(part: Json) -> str:
+    words = {"poor_quality": "giving poor answers", "override": "held open", "full": "just full"}
+    return words.get(part["cause"], str(part["cause"]))
+
+
+def why(report: Json, parts: dict[str, Json]) -> RenderableType:
+    blocks: list[RenderableType] = list(_headlines(report, list(parts)))
+    for name, part in parts.items():
+        blocks += [*[""][: len(blocks)], *_why(name, part)]
+    return Group(*blocks)
+
+
+def _why(name: str, part: Json) -> Iterator[RenderableType]:
+    since = "" if part["since"] is None else f", and has been for {span(max(1, part['since']))}"
+    yield _text(f"{name} is {part['state']}{since}", _STYLES.get(part["state"], ""))
+    recent, oldest, probe = part["recent"], part["oldest"], part["next_probe"]
+    endings = ", ".join(f"{n:,} {status}" for status, n in recent["outcomes"].items() if n)
+    if endings and part["p50"] is not None:
+        endings += f"; roughly, p50 {_time(part['p50'])}, p99 {_time(part['p99'])}"
+    slots = f"{part['in_flight']} of {part['capacity']} in use, {part['waiting']} waiting"
+    if part["processes"] > 1:
+        slots += f", over {part['processes']} processes"
+    if oldest:
+        whose = "" if oldest["tenant"] is None else f", tenant {oldest['tenant']}"
+        cut = f"the timeout is {span(part['timeout'])}"
+        oldest = f"{span(oldest['seconds'])} ({oldest['skill']}{whose}); {cut}"
+    fallback = f"{part['fallback']}; it answered {recent['fallbacks']:,} recent calls"
+    burn = f"{part['burn']['5m']:g}× over 5 min, {part['burn']['1h']:g}× over 1 h"
+    yield _facts(
+        ("Cause", part["cause"] and f"{_cause(part)}: {part['evidence']}"),
+        ("Remedy", part["remedy"]),
+        ("Affects", "; ".join(part["affects"])),
+        ("Fallback", part["fallback"] and fallback),
+        ("Slots", slots),
+        ("Oldest call", oldest),
+        ("Next probe", probe is not None and (f"in {span(probe)}" if probe else "the next call")),
+        ("Last minute", endings if calls_in(recent) else "no call has ended"),
+        ("Budget burn", any(part["burn"].values()) and burn),
+        *(("Override", override_words(row)) for row in part["overrides"]),
+        *(("Note", note) for note in part["notes"]),
+    )
+    if any(peer["url"] for peer in part["peers"]):
+        yield ""
+        yield from _peers(part["peers"])
+
+
+def _peers(peers: list[Json]) -> Iterator[RenderableType]:
+    table = _table(("PEER", "STATE"), ("RUNNING", "LATENCY", "COST"), "BECAUSE")
+    for peer in sorted(peers, key=lambda p: (not p["sick"], -p["cost"]))[:_MAX_PEERS]:
+        state = "doubted" if peer["doubt"] else "resting" if peer["resting"] else "in use"
+        factors = (
+            f"{key} ×{_figure(value)}" for key, value in peer["factors"].items() if value >= 1.05
+        )
+        table.add_row(
+            _text(peer["url"]),
+            _text(state if peer["breaker"] == "closed" else peer["breaker"], "red" * peer["sick"]),
+            _text(peer["in_flight"]),
+            _text(_time(peer["latency"])),
+            _text(_figure(peer["cost"])),
+            _text(", ".join(factors)),
+        )
+    yield table
+    if len(peers) > _MAX_PEERS:
+        yield _text(f"and {len(peers) - _MAX_PEERS} better ones; --json has them all", "dim")
+
+
+def tenant(name: str, places: list[Json]) -> RenderableType:
+    if not places:
+        return _text(f"No dependency has a cell or a cap for {name}, or has lately seen it.")
+    blocks: list[RenderableType] = []
+    for place in places:
+        how = ", by a pin" if place["pinned"] else ", by its hash" if place["cell"] else ""
+        others, use = place["shared_with"], place["use"]
+        more = f" and {len(others) - _MAX_TENANTS} more" * (len(others) > _MAX_TENANTS)
+        caps = (("slots", "in each process"), ("fleet_slots", "across the fleet"))
+        state = place["state"] or "no process reports it"
+        blocks += [
+            *[""][: len(blocks)],
+            _text(f"{name} is in {place['name']}{how}", "bold"),
+            _facts(
+                ("State", state + (f" ({_cause(place)})" if place["cause"] else "")),
+                ("Peers", ", ".join(place["peers"])),
+                ("Cap", ", ".join(f"{place[key]} {where}" for key, where in caps if place[key])),
+                (
+                    "Use",
+                    use
+                    and "{in_flight} running, {waiting} waiting, {refused} refused".format(**use),
+                ),
+                ("Shared with", ", ".join(others[:_MAX_TENANTS]) + more or "no tenant lately seen"),
+            ),
+        ]
+    return Group(*blocks)
+
+
+def audit(entries: list[Json]) -> RenderableType:
+    table = _table(("WHEN (UTC)", "BY", "ACTION", "ON", "DETAIL"))
+    for entry in entries:
+        detail = [f"{key} = {value}" for key, value in entry.get("set", {}).items()]
+        detail += [f"for {span(entry['seconds'])}"] if "seconds" in entry else []
+        cells = (
+            f"{datetime.fromtimestamp(entry['at'], UTC):%Y-%m-%d %H:%M:%S}",
+            entry.get("by", ""),
+            entry.get("action", ""),
+            entry.get("name") or entry.get("record", ""),
+            ", ".join(filter(None, (*detail, entry.get("reason")))),
+        )
+        table.add_row(*map(_text, cells))
+    return table if entries else _text("Nothing has been done yet.")

@@ -1,0 +1,166 @@
+"""What is wrong with a dependency, and what a person can do about it."""
+
+import shlex
+from collections import Counter
+
+from seawall._engine.oncall.counts import Json, calls_in, minus, quantile
+from seawall._policy.alerts import ERRORS
+from seawall._policy.counters import BUCKETS
+
+#: Worst first.
+STATES = ("down", "degraded", "healthy", "idle")
+REMEDIES = {
+    "slow": "Call its owner. More slots would only hold more stuck calls.",
+    "failing": "Call its owner.",
+    "throttled": "Send less, or ask for a higher quota. More slots or retries make it worse.",
+    "poor_quality": "Call its owner, with the samples from `seawall review list --kind sample`.",
+    "full": "Add capacity: `seawall size {name} --observed` proposes slots, and "
+    "`seawall override {name} --slots N` applies them now.",
+    "recovering": "Nothing, unless it opens again.",
+    "override": "Wait for it to expire, or end it: `seawall override {name} --clear`.",
+}
+_CAUSE_OF_FAULT = dict.fromkeys(ERRORS - {"busy", "open"}, "failing") | {
+    "timeout": "slow",
+    "cut_slow": "slow",
+    "throttled": "throttled",
+    "resting": "throttled",
+}
+_ENOUGH = 20
+#: Latency this many times the usual is slow; bucket edges alone can account for 2.5.
+_SLOWER = 3.0
+#: With no history to go by, a call is stuck after this long.
+_STUCK = 5.0
+_MILLISECONDS, _SECONDS = BUCKETS.index(0.025), BUCKETS.index(1)
+_A_FAIR_SHARE = 0.05
+
+
+def span(seconds: float) -> str:
+    """A duration as people say it."""
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.2g} ms" if seconds < 0.01 else f"{seconds * 1000:.0f} ms"
+    if seconds < 90:
+        return f"{seconds:.2g} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.3g} h"
+
+
+def diagnose(name: str, part: Json) -> Json:
+    """From one dependency of a merged snapshot: its state, cause, evidence, remedy and notes."""
+    cause, evidence = _cause(part)
+    if part["breaker"] != "closed":
+        state = "down"
+    elif cause:
+        state = "degraded"
+    else:
+        state = "healthy" if calls_in(part["recent"]) or part["in_flight"] else "idle"
+    remedy = REMEDIES.get(cause, "").format(name=shlex.quote(name))
+    if state == "degraded" and cause != "full" and not part["recent"]["errors"]:
+        spare = len(part["peers"]) > 1 and not all(peer["concern"] for peer in part["peers"])
+        remedy = f"Not urgent: the other peers have its calls. {remedy}" if spare else remedy
+    probes = [peer["next_probe"] for peer in part["peers"] if peer["next_probe"] is not None]
+    return {
+        "state": state,
+        "cause": cause,
+        "evidence": evidence,
+        "remedy": remedy,
+        "next_probe": min(probes, default=None),
+        "notes": _notes(part),
+    }
+
+
+def _cause(part: Json) -> tuple[str, str]:
+    if part["held_open"]:
+        return "override", "an override holds its breaker open"
+    recent, peers = part["recent"], part["peers"]
+    calls, lately = calls_in(recent), f"in the last {span(recent['seconds'])}"
+    blamed: Counter[str] = Counter()
+    for fault, count in recent["faults"].items():
+        if fault in _CAUSE_OF_FAULT and count:
+            blamed[_CAUSE_OF_FAULT[fault]] += count
+    allowed = (1 - part["objective"]) * calls
+    if unwell := [peer for peer in peers if peer["concern"]]:
+        concern = Counter(peer["concern"] for peer in unwell).most_common(1)[0][0]
+        peer = next(peer for peer in unwell if peer["concern"] == concern)
+        which = f"{peer['url']} ({len(unwell)} of {len(peers)} peers)" if len(peers) > 1 else "it"
+        return concern, f"{which} {_about(peer)}"
+    if blamed.total() > allowed:
+        cause, count = blamed.most_common(1)[0]
+        words = {"slow": "timed out", "failing": "failed", "throttled": "were rate limited"}[cause]
+        return cause, f"{count:,} of {calls:,} calls {words} {lately}"
+    busy = recent["faults"].get("busy", 0) - recent["capped"]
+    if slowness := _slowness(part, is_full=busy > 0 or part["waiting"] > 0):
+        return "slow", slowness
+    if busy > allowed:
+        return "full", (
+            f"{busy:,} of {calls:,} calls were refused as busy {lately}, though it answers as "
+            "usual: this is a sizing fault"
+        )
+    if recent["errors"] > allowed and (refused := recent["faults"].get("open")):
+        return "recovering", f"its breaker is closed again, after refusing {refused:,} {lately}"
+    return "", ""
+
+
+def _about(peer: Json) -> str:
+    if peer["cause"]:
+        return f"tripped its breaker: {peer['cause']}"
+    if peer["resting"]:
+        return f"is rate limiting, and rests for another {span(peer['resting'])}"
+    if peer["doubt"]:
+        return f"is a last resort: {peer['doubt']}"
+    if peer["concern"] == "poor_quality":
+        return f"gives answers that score {peer['quality']:.2f} out of 1"
+    if peer["concern"] == "throttled":
+        return f"rate limits {peer['throttle_rate']:.0%} of recent calls"
+    if peer["concern"] == "failing":
+        return f"failed {peer['failure_rate']:.0%} of recent calls"
+    if peer["timeout_rate"] >= 0.01 or not peer["pool_latency"]:
+        return f"timed out on {peer['timeout_rate']:.0%} of recent calls"
+    takes = max(peer["latency"] or 0.0, peer["oldest_call"])
+    return f"takes {span(takes)}, and its pool {span(peer['pool_latency'])}"
+
+
+def _slowness(part: Json, *, is_full: bool) -> str:
+    """How it is slower than its own past, if it is. Slots fill before calls time out."""
+    if part["abandoned"]:
+        return f"{part['abandoned']} calls still hold a slot after their callers gave up"
+    whole, recent = part["counts"]["latency"], part["recent"]["latency"]
+    before = minus(whole, recent)
+    usual, now = quantile(before, 0.5), quantile(recent, 0.5)
+    known = sum(before["counts"]) >= _ENOUGH
+    if known and usual and now and now > usual * _SLOWER and (is_full or now > _STUCK):
+        return f"calls take {span(now)}, and usually {span(usual)}"
+    if not is_full or part["oldest"] is None:
+        return ""
+    age, tail = part["oldest"]["seconds"], quantile(before if known else whole, 0.99)
+    if tail is None:
+        return f"no call has ended, and the oldest has run for {span(age)}" * (age > _STUCK)
+    stuck = age > max(tail * _SLOWER, 1.0)
+    return f"a call has run for {span(age)}, and nearly all end within {span(tail)}" * stuck
+
+
+def _notes(part: Json) -> list[str]:
+    notes, counts, recent = [], part["counts"], part["recent"]
+    buckets = counts["latency"]["counts"]
+    # Quick errors and timeouts also fall at the two ends, so every failure is taken off both.
+    failed = sum(n for p in part["peers"] for s, n in p["counts"]["outcomes"].items() if s != "ok")
+    fast, slow = sum(buckets[: _MILLISECONDS + 1]) - failed, sum(buckets[_SECONDS + 1 :]) - failed
+    if min(fast, slow) >= max(5, _A_FAIR_SHARE * sum(buckets)):
+        named = [skill for skill in part["slow_skills"] if skill != part["dependency"]]
+        notes.append(
+            f"Fast and slow calls share these slots: {fast:,} took under 25 ms and {slow:,} over "
+            f"1 s{' (' + ', '.join(named) + ')' if named else ''}. If those are different tools, "
+            "give the slow ones a dependency of their own."
+        )
+    if part["mode"] == "observe":
+        would = ", ".join(f"{n:,} {status}" for status, n in counts["observed"].items())
+        notes.append(f"In observe mode. Enforcing would have caused: {would or 'nothing so far'}.")
+    if capped := recent["capped"]:
+        notes.append(f"{capped:,} recent calls met their tenant's own limit; others were not hurt.")
+    if mistakes := recent["faults"].get("caller"):
+        notes.append(f"{mistakes:,} recent calls failed by a caller's or a configuration's fault.")
+    if rejected := recent["faults"].get("rejected"):
+        notes.append(
+            f"{rejected:,} recent tasks were rejected: they may be going to the wrong agent."
+        )
+    if part["draining"]:
+        notes.append("This cell is draining: it takes no new tenants.")
+    return notes

@@ -1,0 +1,169 @@
+"""OpenTelemetry: metrics that are read when they are collected, and a span for each call."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import Call
+from seawall._engine.core import Core
+from seawall._engine.oncall.counts import Json
+from seawall._engine.oncall.merging import merged
+from seawall._engine.oncall.metrics import METRICS, Metric, cumulative, samples
+from seawall._engine.oncall.wiring import duty_of
+from seawall._engine.partition import Partition
+from seawall._engine.wall import Seawall
+from seawall._extras import needs_extra
+from seawall._policy.faults import Failure, Fault
+
+with needs_extra("otel"):
+    from opentelemetry import metrics as otel_metrics
+    from opentelemetry import trace
+
+__all__ = ["instrument"]
+
+_SPAN: ContextVar[trace.Span] = ContextVar("seawall.span", default=trace.INVALID_SPAN)
+
+
+def instrument(
+    wall: Seawall,
+    *,
+    metrics: bool = True,
+    spans: bool = True,
+    meter_provider: otel_metrics.MeterProvider | None = None,
+    tracer_provider: trace.TracerProvider | None = None,
+) -> None:
+    """Export the wall's metrics and spans, by default through the global providers.
+
+    Metrics add nothing to a call; a span costs what the SDK's spans cost. Neither holds a payload
+    or an exception's text. A second call for the same wall changes nothing.
+    """
+    core = wall._core
+    if metrics and "otel metrics" not in core.services:
+        meter = otel_metrics.get_meter("seawall", meter_provider=meter_provider)
+        core.services["otel metrics"] = _Meters(core, meter)
+    if spans and "otel spans" not in core.services:
+        tracer = trace.get_tracer("seawall", tracer_provider=tracer_provider)
+        core.services["otel spans"] = core.tracer = tracing = _Tracing(tracer)
+        core.watch(tracing.adopt)
+
+
+class _Meters:
+    """OpenTelemetry can't observe a histogram, so each is three counters, as in Prometheus."""
+
+    def __init__(self, core: Core, meter: otel_metrics.Meter) -> None:
+        self._core = core
+        self._recorder = duty_of(core).recorder
+        self._lock = threading.Lock()
+        self._latest: tuple[dict[str, Json], list[Json]] | None = None
+        self._served: set[str] = set()
+        for metric in METRICS:
+            gauge = metric.kind == "gauge"
+            create = meter.create_observable_gauge if gauge else meter.create_observable_counter
+            for suffix in (".bucket", ".count", ".sum") if metric.kind == "histogram" else ("",):
+                observe = partial(self._observe, metric, suffix)
+                create(f"seawall.{metric.name}{suffix}", [observe], description=metric.help)
+
+    def _read(self, instrument: str) -> tuple[dict[str, Json], list[Json]]:
+        """One snapshot serves a whole collection: an instrument that asks again begins the next."""
+        with self._lock:
+            if self._latest is None or instrument in self._served:
+                snapshot = self._recorder.take()
+                self._latest, self._served = (merged([snapshot]), [snapshot["process"]]), set()
+            self._served.add(instrument)
+            return self._latest
+
+    def _observe(
+        self, metric: Metric, suffix: str, _: object
+    ) -> Iterator[otel_metrics.Observation]:
+        if self._core.closed:
+            return
+        for labels, value in samples(metric, *self._read(metric.name + suffix)):
+            if suffix == ".bucket":
+                for bound, count in cumulative(value):
+                    yield otel_metrics.Observation(count, labels | {"le": bound})
+            elif suffix:
+                total = value["sum"] if suffix == ".sum" else sum(value["counts"])
+                yield otel_metrics.Observation(total, labels)
+            else:
+                yield otel_metrics.Observation(value, labels)
+
+
+class _Tracing:
+    def __init__(self, tracer: trace.Tracer) -> None:
+        self._tracer = tracer
+        #: Streams and tasks that go on after the call has returned, until their verdict.
+        self._open: dict[Attempt, tuple[trace.Span, Call]] = {}
+
+    def adopt(self, partition: Partition) -> None:
+        if self._attempted not in partition.observers:
+            partition.observers += (self._attempted,)
+
+    async def __call__(self, call: Call, proceed: Callable[[Call], Awaitable[None]]) -> None:
+        dependency = call.partition.dependency
+        attributes = {"seawall.dependency": dependency, "seawall.skill": call.skill}
+        span = self._tracer.start_span(f"seawall {dependency}", attributes=attributes)
+        token = _SPAN.set(span)
+        try:
+            with trace.use_span(span, record_exception=False, set_status_on_exception=False):
+                await proceed(call)
+        except BaseException as error:
+            cancelled = isinstance(error, asyncio.CancelledError | GeneratorExit)
+            _end(span, call, Failure(Fault.CANCELLED if cancelled else Fault.CRASHED))
+            raise
+        finally:
+            if _SPAN.get() is span:
+                _SPAN.reset(token)
+        if (attempt := call.attempt) is None:
+            _end(span, call, call.failure)
+            return
+        self._open[attempt] = span, call
+        if attempt.finished and self._open.pop(attempt, None):
+            _end(span, call, attempt.call.failure)
+
+    def _attempted(self, attempt: Attempt, failure: Failure | None, value: object) -> None:
+        deferred = self._open.pop(attempt, None)
+        span = deferred[0] if deferred else _SPAN.get()
+        if span.is_recording():
+            attributes = {
+                "seawall.dependency": attempt.call.partition.name,
+                "seawall.attempt": attempt.number,
+                "seawall.peer": attempt.peer.url,
+                "seawall.seconds": attempt.call.clock() - attempt.started,
+                "seawall.status": _status(failure),
+            }
+            span.add_event("seawall.attempt", _present(attributes))
+        if deferred:
+            _end(*deferred, failure)
+
+
+def _status(failure: Failure | None) -> str:
+    if failure is None:
+        return "ok"
+    return "cancelled" if failure.fault is Fault.CANCELLED else failure.status.value
+
+
+def _present(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in attributes.items() if value not in (None, "")}
+
+
+def _end(span: trace.Span, call: Call, failure: Failure | None) -> None:
+    if span.is_recording():
+        attributes = {
+            "seawall.status": _status(failure),
+            "seawall.executed": "yes" if failure is None else failure.executed.value,
+            "seawall.fault": failure and failure.fault.name.lower(),
+            "seawall.attempts": call.attempts,
+            "seawall.peer": call.peer and call.peer.url,
+            "seawall.cell": call.partition.name[len(call.partition.dependency) + 1 :],
+            "seawall.fallback": call.fallback and call.fallback.target,
+        }
+        span.set_attributes(_present(attributes))
+        if failure is not None and failure.fault not in (Fault.CANCELLED, Fault.INTERRUPTED):
+            span.set_status(trace.StatusCode.ERROR, failure.reason or failure.status.value)
+    span.end()
