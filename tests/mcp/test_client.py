@@ -99,7 +99,7 @@ async def test_the_trace_crosses(peer):
 
 @both
 async def test_a_hung_tool_is_cancelled_at_the_deadline_and_with_its_caller(peer, mode):
-    async with walled(peer, mode=mode) as (wall, docs):
+    async with walled(peer, mode=mode, cancel_grace=60) as (wall, docs):
         await docs.list_tools()
         late = await docs.call_tool("hang", timeout=0.3)
         assert late.is_error
@@ -111,7 +111,7 @@ async def test_a_hung_tool_is_cancelled_at_the_deadline_and_with_its_caller(peer
         calling.cancel()
         with pytest.raises(asyncio.CancelledError):
             await calling
-        await until(lambda: not peer.running and not wall.status()["docs"].in_flight, 8)
+        await until(lambda: not peer.running and not wall.status()["docs"].in_flight)
 
 
 async def test_a_tool_that_cannot_be_cancelled_keeps_its_slot():

@@ -25,7 +25,7 @@ def is_running(pid):
 async def test_cancels_and_broken_replies_spare_the_process(tmp_path, monkeypatch, mode):
     monkeypatch.setenv("HOST_SECRET", "1")
     server = Stdio(tmp_path)
-    keys = {"command": server.command, "env": {"PORT": 80}, "breaker": False}
+    keys = {"command": server.command, "env": {"PORT": 80}, "breaker": False, "cancel_grace": 60}
     keys["skill"] = {"big": {"output": {"max_bytes": "10KiB"}}}
     async with Seawall({"dependency": {"docs": keys}}) as wall:
         docs = MCPClient(wall, "docs", mode=mode, elicitation_callback=say_ada)
@@ -43,9 +43,7 @@ async def test_cancels_and_broken_replies_spare_the_process(tmp_path, monkeypatc
         assert (await docs.attempt_tool("truncate")).status == "invalid_output"
         assert not sibling.done()
         sibling.cancel()
-        await until(
-            lambda: server.count("stop hang") == 2 and not wall.status()["docs"].in_flight, 8
-        )
+        await until(lambda: server.count("stop hang") == 2 and not wall.status()["docs"].in_flight)
         assert int(text_of(await docs.call_tool("pid"))) == pid
     assert not is_running(pid)
 

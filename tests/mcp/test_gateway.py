@@ -65,6 +65,7 @@ async def test_everything_is_relayed(peer, mode):
                 await client.call_tool("announce")
                 assert await anext(aiter(changes))
         else:
+            await until(lambda: "GET" in peer.requests)
             heard.clear()
             await client.call_tool("announce")
             await until(lambda: heard)

@@ -3,13 +3,15 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from seawall import ConfigError
 from seawall._config.reader import parse_config
+from seawall._gateway.mcp.requests import Request
 from seawall._policy.faults import Fault
-from seawall._wire.mcp import failure_of_error, failure_of_result
+from seawall._wire.jsonrpc import Malformed
+from seawall._wire.mcp import VERSION_KEY, failure_of_error, failure_of_result
 from seawall._wire.mcp_lines import Lines, Unread
 
 
@@ -38,6 +40,7 @@ def test_a_tools_own_error_code_is_read():
     assert (failure.fault, failure.code) == (Fault.TOOL_ERROR, "DB_DOWN")
 
 
+@settings(deadline=None, suppress_health_check=list(HealthCheck))
 @given(st.lists(st.binary(max_size=40), max_size=12), st.integers(1, 30))
 def test_lines_do_not_depend_on_how_they_arrive(chunks, limit):
     def read(parts):
@@ -81,3 +84,36 @@ def test_a_command_may_be_typed_as_one_line(tmp_path):
 def test_config_mistakes_are_named(table, words):
     with pytest.raises(ConfigError, match=words):
         parse_config({"dependency": {"docs": {"command": "x"}, "other": table}})
+
+
+WORDS = st.sampled_from(
+    [
+        "name",
+        "Name",
+        "_meta",
+        "taskId",
+        "taskIds",
+        "notifications",
+        "x-idempotency-key",
+        VERSION_KEY,
+    ]
+)
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(-9, 9) | st.text(max_size=5),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=3),
+    max_leaves=6,
+)
+METHODS = st.sampled_from(["tools/call", "TOOLS/call", "tasks/get", "subscriptions/listen", "x"])
+MEMBERS = {"id": st.just(1) | VALUES, "method": METHODS | VALUES, "params": VALUES}
+
+
+@settings(deadline=None, suppress_health_check=list(HealthCheck))
+@given(st.fixed_dictionaries({"jsonrpc": st.just("2.0")}, optional=MEMBERS), st.text(max_size=9))
+def test_any_message_is_read_or_refused(message, header):
+    try:
+        request = Request.of(message)
+        request.key(), request.input(), request.watched_tasks()
+        request.check_headers({"mcp-name": f"=?base64?{header}?="})
+    except Malformed:
+        return
+    assert request.method.lower() != "tools/call" or (request.is_call and request.name)

@@ -106,6 +106,11 @@ async def before_sending(attempt: Attempt) -> AsyncIterator[None]:
         raise late from None
 
 
+def cancel_grace(wall: Partition) -> float:
+    """A stdio server that outstays the grace is ended, but never in observe mode."""
+    return 0.0 if wall.observing and not wall.settings.peers else wall.settings.cancel_grace
+
+
 def budget_meta(budget: RemoteBudget) -> Json:
     return {BUDGET_KEY: write_budget(budget.seconds, budget.depth, budget.fanout, budget.retries)}
 

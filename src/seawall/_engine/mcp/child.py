@@ -53,6 +53,8 @@ class Child(asyncio.SubprocessProtocol):
         self._writable = asyncio.Event()
         self._exited = asyncio.Event()
         self._waiting: dict[object, tuple[asyncio.Future[tuple[bytes, Json]], Meter]] = {}
+        #: Those of the waiting requests that the server may be too busy with to say anything.
+        self._working: set[object] = set()
         self._lines_read = 0
         self.ended: asyncio.Future[str] = self._loop.create_future()
 
@@ -133,17 +135,22 @@ class Child(asyncio.SubprocessProtocol):
         if self.alive:
             self._input.write(line + b"\n")
 
-    async def ask(self, request_id: object, line: bytes, meter: Meter) -> tuple[bytes, Json]:
+    async def ask(
+        self, request_id: object, line: bytes, meter: Meter, *, is_work: bool = False
+    ) -> tuple[bytes, Json]:
         """Send a request at once, and return its response as bytes and parsed. Raises `Failure`."""
         if not self.alive:
             raise refusal(Fault.NOT_SENT, "the server has exited")
         answer: asyncio.Future[tuple[bytes, Json]] = self._loop.create_future()
         self._waiting[request_id] = answer, meter
+        if is_work:
+            self._working.add(request_id)
         try:
             self.write(line)
             return await answer
         finally:
             self._waiting.pop(request_id, None)
+            self._working.discard(request_id)
 
     async def cancel(self, request_id: object, grace: float) -> None:
         """Cancel a request, and return when the server has seen that or `grace` is over.
@@ -160,7 +167,7 @@ class Child(asyncio.SubprocessProtocol):
             async with asyncio.timeout(grace):
                 await self.ask(ping, line, Meter(_LEAST_LINE))
         except TimeoutError:
-            if self._lines_read == heard and not self._waiting:
+            if self._lines_read == heard and not self._working:
                 self._end(f"the server was mute for {grace:g} s after a cancellation")
         except Failure:
             pass

@@ -30,12 +30,34 @@ if TYPE_CHECKING:
     from seawall._gateway.app import App
 
 
+class Streams:
+    """The replies that never end by themselves, so that a drain can end them."""
+
+    def __init__(self) -> None:
+        self._open: set[Reply] = set()
+        self._draining = False
+
+    @contextlib.contextmanager
+    def holding(self, reply: Reply) -> Iterator[None]:
+        self._open.add(reply)
+        if self._draining:
+            reply.close()
+        try:
+            yield
+        finally:
+            self._open.discard(reply)
+
+    def drain(self) -> None:
+        self._draining = True
+        for reply in self._open:
+            reply.close()
+
+
 class Aside:
     """One request that goes straight to a server, however full or broken its dependency is.
 
     Args:
         owner: The only peer that may have it. Without one, it goes to the first that answers.
-        streams: The replies that a drain ends, to which this adds an endless one.
     """
 
     def __init__(
@@ -45,7 +67,7 @@ class Aside:
         tenant: str | None,
         exchange: Exchange,
         owner: Link | None,
-        streams: set[Reply],
+        streams: Streams,
     ) -> None:
         self._app, self._server, self._tenant, self._exchange = app, server, tenant, exchange
         self._owner, self._streams = owner, streams
@@ -115,7 +137,7 @@ class Aside:
                 self._affinity.remember(self._tenant, owners.SESSION, session, hop.link.owner)
                 await self._affinity.stored()
             if method == LISTEN:
-                self._keep_open(hop.reply, stack)
+                stack.enter_context(self._streams.holding(hop.reply))
                 answer = await hop.answer(request.id, None, sink)
             else:
                 seconds = _patience(hop.link)
@@ -133,10 +155,6 @@ class Aside:
                     lambda result: mcp.with_fallback(result, tag, tool=method == "tasks/result")
                 )
         return answer
-
-    def _keep_open(self, reply: Reply, stack: contextlib.ExitStack) -> None:
-        self._streams.add(reply)
-        stack.callback(self._streams.discard, reply)
 
     async def _keep_own_tasks(self, answer: Answer, listed: object) -> None:
         tasks = listed if isinstance(listed, list) else []
@@ -176,8 +194,7 @@ class Aside:
             answer = await self._whole(hop)
             exchange.respond(answer.status, for_caller(answer.headers), answer.raw)
             return
-        with hop.reply as reply, contextlib.ExitStack() as stack:
-            self._keep_open(reply, stack)
+        with hop.reply as reply, self._streams.holding(reply):
             events = Events(reply, None)
             exchange.start(200, for_caller(reply.headers))
             with contextlib.suppress(Failure):

@@ -11,11 +11,10 @@ from seawall._engine.partition import Partition
 from seawall._gateway.front import Front, Route
 from seawall._gateway.http.exchange import Exchange, Refused
 from seawall._gateway.http.headers import for_caller, media_type
-from seawall._gateway.http.upstream import Reply
 from seawall._gateway.links import Link
 from seawall._gateway.mcp import owners
 from seawall._gateway.mcp.answers import JSON, Answer
-from seawall._gateway.mcp.aside import Aside
+from seawall._gateway.mcp.aside import Aside, Streams
 from seawall._gateway.mcp.callers import EVENTS, Caller, Resumable
 from seawall._gateway.mcp.calls import HttpRelay
 from seawall._gateway.mcp.requests import (
@@ -53,7 +52,7 @@ class McpFront(Front):
         super().__init__(app)
         self._servers: dict[Partition, Server] = {}
         self._resumable = Resumable()
-        self._streams: set[Reply] = set()
+        self._streams = Streams()
         #: Calls in sessions, by session and request id, for `notifications/cancelled`.
         self._running: dict[tuple[object, object], HttpRelay] = {}
         #: Calls by age: those that came since the last sweep, and those that have seen one.
@@ -67,8 +66,7 @@ class McpFront(Front):
         return server
 
     def drain(self) -> None:
-        for reply in list(self._streams):
-            reply.close()
+        self._streams.drain()
 
     def refuse(self, exchange: Exchange, rest: str, refused: Refused) -> None:
         code = INTERNAL_ERROR if refused.status >= 500 else INVALID_REQUEST

@@ -13,7 +13,7 @@ from seawall._content.limits import Meter
 from seawall._engine.attempt import Attempt
 from seawall._engine.context import Scope, now
 from seawall._engine.core import Core
-from seawall._engine.mcp.calls import before_sending, server_of
+from seawall._engine.mcp.calls import before_sending, cancel_grace, server_of
 from seawall._engine.mcp.child import Child
 from seawall._gateway.mcp import owners
 from seawall._gateway.mcp.answers import Answer
@@ -232,11 +232,11 @@ class _StdioRelay(Relay):
         if type(token) in (str, int):
             proxy.progress[token] = self, attempt
         try:
-            raw, message = await child.ask(id, body, meter)
+            raw, message = await child.ask(id, body, meter, is_work=True)
         except BaseException:
             if child.alive:
                 release = attempt.hold()
-                cancelling = asyncio.create_task(child.cancel(id, part.settings.cancel_grace))
+                cancelling = asyncio.create_task(child.cancel(id, cancel_grace(part)))
                 cancelling.add_done_callback(lambda _: release())
                 proxy.core.keep(cancelling)
             raise

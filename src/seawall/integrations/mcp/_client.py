@@ -286,7 +286,7 @@ class _Request:
         if not part.observing:
             meta |= calls.budget_meta(budget)
         common = {"meta": meta, "allow_input_required": True, **self._input}
-        sending = Sending(meter_for(contract), part.settings.cancel_grace, call.key)
+        sending = Sending(meter_for(contract), calls.cancel_grace(part), call.key)
         try:
             answer = await link.request(lambda sdk: self._send(sdk, **common), sending, attempt)
         except Failure as failure:

@@ -104,7 +104,7 @@ class _Pipe:
         try:
             await self.child.writable()
             sent = True
-            _, answer = await self.child.ask(request_id, line, sending.meter)
+            _, answer = await self.child.ask(request_id, line, sending.meter, is_work=True)
             message = jsonrpc_message_adapter.validate_python(answer, by_name=False)
         except asyncio.CancelledError:
             if sent:
