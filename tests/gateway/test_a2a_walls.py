@@ -295,6 +295,8 @@ async def test_two_sends_with_one_idempotency_key_run_once():
         first, second = await both
         assert (first == second, state(first), peer.started) == (True, "COMPLETED", 1)
         assert "key" in (await send(gw, "other", metadata=key))["error"]["message"]
+        await send(gw, metadata=key | {"x-seawall-own-key": True})
+        assert peer.started == 2
 
 
 async def test_a_redirect_is_not_followed():
@@ -313,3 +315,48 @@ async def test_observe_mode_refuses_and_cuts_nothing():
         answers = await asyncio.gather(send(gw), send(gw))
         assert [state(answer) for answer in answers] == ["COMPLETED"] * 2
         assert gw.status("agent").observed["timeout"] == 2
+
+
+async def test_a_card_that_wrongly_promises_streams_does_not_break_a_blocking_send():
+    unknown = json.dumps({"jsonrpc": "2.0", "id": 7, "error": {"code": -32601, "message": "no"}})
+    async with a2a_peer() as peer, gateway(agent(peer)) as gw:
+        done = result({"task": task("COMPLETED")})
+        peer.intercept = Canned(SendStreamingMessage=unknown, SendMessage=done)
+        assert state(await send(gw)) == "COMPLETED"
+
+
+async def test_a_follow_up_that_is_lost_on_the_way_leaves_its_task_alone():
+    async def ask_back(job):
+        await job.updater.requires_input()
+
+    async def drop_once(scope, receive, send):
+        peer.intercept = None
+        await send({"type": "http.response.start", "status": 200})
+
+    async with a2a_peer(ask_back) as peer, gateway(agent(peer)) as gw:
+        id = (await send(gw))["id"]
+        peer.intercept = drop_once
+        assert "error" in await send(gw, taskId=id)
+        await quiet(gw)
+        assert state((await rpc(gw, "GetTask", id=id))["result"]) == "INPUT_REQUIRED"
+
+
+async def test_throttled_polls_do_not_end_a_healthy_task():
+    go, script = gated()
+    async with (
+        a2a_peer(script, streaming=False) as peer,
+        gateway(agent(peer, max_rest="10ms")) as gw,
+    ):
+        call = asyncio.create_task(send(gw))
+        await eventually(lambda: peer.running)
+        peer.intercept, before = respond(429), len(peer.requests)
+        await eventually(lambda: len(peer.requests) > before + 4)
+        peer.intercept = None
+        go.set()
+        assert state(await call) == "COMPLETED"
+
+
+async def test_an_off_schema_result_counts_even_if_nobody_waited_for_it():
+    async with a2a_peer(after(0.05)) as peer, gateway(agent(peer, output={"schema": PRICE})) as gw:
+        await send(gw, configuration=AT_ONCE)
+        await eventually(lambda: gw.status("agent").outcomes.get("invalid_output"))

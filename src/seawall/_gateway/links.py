@@ -49,7 +49,7 @@ class Link:
         """
         key, most = (kind, tenant), max(_LEAST_ASIDE, 2 * self.settings.slots)
         if self._aside.get(key, 0) >= most:
-            reason = f"{most} {kind} requests are open"
+            reason = f"{most} {kind} requests are open, the most that `slots` allows"
             raise refusal(Fault.BUSY, reason, 1.0, tenant_only=tenant is not None)
         self._aside[key] = self._aside.get(key, 0) + 1
         try:

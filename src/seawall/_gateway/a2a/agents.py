@@ -53,6 +53,8 @@ class Agent:
                 streams = op is Op.STREAM or op is Op.SUBSCRIBE
                 headers["accept"] = "text/event-stream" if streams else "application/json"
                 headers.setdefault("content-type", "application/json")
+                if op is not Op.STREAM:  # or a cache could answer it with the reply to the send
+                    headers.pop("idempotency-key", None)
         path = card.rest + path if ask.rest else card.rpc[ask.legacy]
         return await link.upstream.send(method, link.target(path, query), headers, body)
 

@@ -12,6 +12,7 @@ from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Fallback
 from seawall._wire import jsonrpc, sse
 from seawall._wire.a2a_errors import WireError, failure_of_error
+from seawall._wire.budget import BUDGET_KEY
 from seawall._wire.jsonrpc import Json, Malformed
 from seawall._wire.refusal import FALLBACK_KEY, write_fallback
 
@@ -125,6 +126,18 @@ class Answer(Lazy):
             tag = {FALLBACK_KEY: write_fallback(fallback)}
             body["metadata"] = known | tag if isinstance(known, dict) else tag
             self.raw = None
+
+    def hide_budget(self, ask: Ask, task: Json) -> None:
+        """A task's history repeats the message. Leave out a budget that the caller never wrote."""
+        history = task.get("history")
+        if BUDGET_KEY in (ask.message.get("metadata") or ()) or not isinstance(history, list):
+            return
+        for message in history:
+            metadata = message.get("metadata") if isinstance(message, dict) else None
+            if isinstance(metadata, dict) and metadata.pop(BUDGET_KEY, None) is not None:
+                self.raw = None
+                if not metadata:
+                    del message["metadata"]
 
     def body(self) -> bytes:
         return jsonrpc.dumps(self.whole) if self.raw is None else self.raw

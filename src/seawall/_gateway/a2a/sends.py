@@ -21,6 +21,7 @@ from seawall._wire import jsonrpc
 from seawall._wire.a2a import IDEMPOTENCY_KEY, Phase, input_of
 from seawall._wire.a2a_errors import error_of_failure
 from seawall._wire.jsonrpc import INVALID_PARAMS, Malformed
+from seawall._wire.mcp import OWN_KEY
 
 _SSE = {"content-type": "text/event-stream", "cache-control": "no-store"}
 _MAX_KEY_LENGTH = 256
@@ -74,7 +75,9 @@ def _input(ask: Ask) -> Any:
 
 
 def _key_of(ask: Ask) -> str | None:
-    key = (ask.message["metadata"] or {}).get(IDEMPOTENCY_KEY)
+    """The caller's key. One that a Seawall client made up for its own retries does not count."""
+    metadata = ask.message["metadata"] or {}
+    key = None if metadata.get(OWN_KEY) is True else metadata.get(IDEMPOTENCY_KEY)
     if key is not None and not (isinstance(key, str) and 0 < len(key) <= _MAX_KEY_LENGTH):
         raise Malformed(INVALID_PARAMS, f"{IDEMPOTENCY_KEY} is 1 to {_MAX_KEY_LENGTH} characters")
     return key

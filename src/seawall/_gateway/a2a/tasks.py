@@ -37,11 +37,16 @@ _LONGEST_PAUSE = 2.0
 _MISSES_WAITING, _MISSES_TOLD = 3, 12
 #: How long to wait, after a FAILED status, for the error that the official SDK sends next.
 _LAST_WORD = 0.25
+_NO_STREAMS = ("UNSUPPORTED_OPERATION", "METHOD_NOT_FOUND")
 
 
 def _state_in(holder: Json) -> State:
     status = holder.get("status")
     return state_of(status.get("state") if isinstance(status, dict) else None)
+
+
+def _is_over(reply: Reply) -> bool:
+    return reply.complete or reply.failure is not None
 
 
 class Run:
@@ -73,6 +78,7 @@ class Run:
         #: The last task or status update.
         self._status: Json = {}
         self._accepted = self._listed = self._may_subscribe = self._changed = False
+        self._left_to_caller = False
         self._misses = 0
         self._nudge: asyncio.Future[None] | None = None
 
@@ -85,20 +91,29 @@ class Run:
         budget = spending.remote_budget(self.attempt)
         passed = write_budget(budget.seconds, budget.depth, budget.fanout, budget.retries)
         metadata = {**(ask.message.get("metadata") or {}), BUDGET_KEY: passed}
-        op, params = ask.op, {**ask.params, "message": {**ask.message, "metadata": metadata}}
-        if blocking and ask.task_id is None:
-            if card.streams:
-                op = Op.STREAM
+        params = {**ask.params, "message": {**ask.message, "metadata": metadata}}
+        converts = blocking and ask.task_id is None  # a follow-up's task is known already
+        try:
+            if converts and card.streams:
+                try:
+                    self._reply = await agent.send(ask, card, Op.STREAM, params)
+                    return await self._first()
+                except Failure as failure:
+                    if self._accepted or failure.code not in _NO_STREAMS:
+                        raise
+                self.close_stream()  # Its card promised too much.
+                self.state = State.SUBMITTED
             else:
+                self._may_subscribe = card.streams and not self._relays
+            if converts:
                 at_once = {"blocking": False} if ask.legacy else {"returnImmediately": True}
                 params["configuration"] = ask.configuration | at_once
-        self._may_subscribe = card.streams and op is Op.SEND
-        try:
-            self._reply = await agent.send(ask, card, op, params)
-        except Failure:
-            spending.refund_remote(self.attempt, budget)
+            self._reply = await agent.send(ask, card, ask.op, params)
+            return await self._first()
+        except Failure as failure:
+            if failure.fault is Fault.NOT_SENT:
+                spending.refund_remote(self.attempt, budget)
             raise
-        await self._first()
 
     async def _first(self) -> None:
         reply = self._reply
@@ -175,15 +190,19 @@ class Run:
         try:
             await self._get()
         except Failure as failure:
-            self._misses += 1
-            patience = _MISSES_TOLD if self.told and not self._relays else _MISSES_WAITING
             if failure.fault is Fault.INVALID_OUTPUT:
                 raise
+            if failure.fault is Fault.THROTTLED:  # No reason to give up on a healthy task.
+                await asyncio.sleep(
+                    min(failure.retry_after or 1.0, self.agent.link.settings.max_rest)
+                )
+                return
+            self._misses += 1
+            patience = _MISSES_TOLD if self.told and not self._relays else _MISSES_WAITING
             if self._misses >= patience or failure.code == "TASK_NOT_FOUND":
-                self.state = State.UNSPECIFIED if not self.told else State.FAILED
-                raise Failure(
-                    Fault.TRANSIENT, f"lost track of the task: {failure.reason}"
-                ) from None
+                self._left_to_caller = self.told
+                reason = f"lost track of the task: {failure.reason}"
+                raise Failure(Fault.TRANSIENT, reason) from None
         else:
             self._misses = 0
 
@@ -199,7 +218,7 @@ class Run:
         if kind != "task":
             raise invalid("the answer to GetTask is not a task")
         self.answer, self._fold, self._changed = answer, Fold(task), True
-        self._hide_budget(answer, task)
+        answer.hide_budget(self.ask, task)
         self._note(task, task.get("id"))
         if self._relays and not self.state.running:
             self._catch_up(task)
@@ -232,9 +251,8 @@ class Run:
         if kind == "task":
             resumes = self._relays and self.task_id and not self._accepted
             self.answer, self._changed = answer, False
-            self._hide_budget(answer, body)
-            if not (self._relays or self.told) or self.agent.link.settings.judge is not None:
-                self._fold = Fold(body)
+            answer.hide_budget(self.ask, body)
+            self._fold = Fold(body) if self._keeps_task() else None
             self._note(body, body.get("id"))
             if resumes and self.events and self.state.fault is Fault.INTERRUPTED:
                 self.state = State.WORKING  # that was the task as the follow-up found it
@@ -245,6 +263,11 @@ class Run:
             self._update(kind, body)
         if self._relays:
             self._relay(answer)
+
+    def _keeps_task(self) -> bool:
+        """Whether anything will look at the whole task. Relayed events must stay as they are."""
+        watched = self._check is not None or self.agent.link.settings.judge is not None
+        return not self._relays and (watched or not self.told)
 
     def _update(self, kind: str, body: Json) -> bool:
         """Take in a status or artifact update. False for anything else."""
@@ -265,18 +288,6 @@ class Run:
     def _relay(self, answer: Answer) -> None:
         if answer.check(self._check):
             self.answers.append(answer)
-
-    def _hide_budget(self, answer: Answer, task: Json) -> None:
-        """A task's history repeats the message. Leave out a budget that the caller never wrote."""
-        sent, history = self.ask.message, task.get("history")
-        if not isinstance(history, list) or BUDGET_KEY in (sent.get("metadata") or ()):
-            return
-        for message in history:
-            metadata = message.get("metadata") if isinstance(message, dict) else None
-            if isinstance(metadata, dict) and metadata.pop(BUDGET_KEY, None) is not None:
-                answer.raw = None
-                if not metadata:
-                    del message["metadata"]
 
     def _note(self, holder: Json, task_id: object) -> None:
         self._status, self.state = holder, _state_in(holder)
@@ -321,7 +332,7 @@ class Run:
         return self.checked(answer)
 
     def outcome(self) -> Json | None:
-        """The finished task, for a judge. It is kept only where there is one."""
+        """The finished task, for a judge."""
         return self._fold.task if self._fold else None
 
     def checked(self, answer: Answer) -> Answer:
@@ -332,11 +343,20 @@ class Run:
     def verdict(self) -> Failure | None:
         """The failure in a task that has stopped running."""
         if self.state.fault is None:
-            return None
+            return self._violation() if self.told and self._check and not self._relays else None
         if self.state is State.CANCELED and self.owners.was_cancelled_by_caller(self):
             return Failure(Fault.CANCELLED, "the caller cancelled the task")
         failure = failure_of_task(self._status)
         return failure and self._own(failure)
+
+    def _violation(self) -> Failure | None:
+        """The caller of a send that returned at once will be refused this result. Count that."""
+        try:
+            if self._fold is not None:
+                ReplyCheck(self.contract).event(self._fold.task)
+        except Failure as violation:
+            return violation
+        return None
 
     def _own(self, failure: Failure) -> Failure:
         """Only this side knows whether a budget that ran out at the peer makes it slow."""
@@ -362,8 +382,9 @@ class Run:
     def give_up(self) -> None:
         """Cancel a task that may still be running. Its slot is held until that is confirmed."""
         reply, app = self._reply, self.owners.app
-        unknowable = self.task_id is None and (reply is None or reply.complete or reply.failure)
-        if reply is None or unknowable or not self.state.running or (app.stopping and self.told):
+        unknowable = reply is None or (self.task_id is None and _is_over(reply))
+        left_to_caller = self._left_to_caller or (app.stopping and self.told)
+        if unknowable or left_to_caller or not self.state.running:
             self.close_stream()
             self.close()
         else:
@@ -376,19 +397,23 @@ class Run:
                 async with asyncio.timeout(self.agent.link.settings.cancel_grace or _LAST_WORD):
                     if self.task_id is None:
                         await self._first()
+                    elif not self._accepted and self._reply and _is_over(self._reply):
+                        await self._get()  # A follow-up that never arrived must not end its task.
                     self.close_stream()
-                    self.told = True
-                    await self._cancel_known()
+                    await self._cancel_while_running()
         finally:
             self.close_stream()
             self.close()
             release()
 
-    async def _cancel_known(self) -> None:
-        if self.state.running or self.state.fault is Fault.INTERRUPTED:
-            answer = await self.agent.call(self.ask, Op.CANCEL, {"id": self.task_id})
-            kind, task = unwrap(answer.result)
-            if kind == "task":
-                self._note(task, self.task_id)
+    async def _cancel_while_running(self) -> None:
+        heard = False
         while self.state.running:
-            await self._poll()
+            if not heard:
+                answer = await self.agent.call(self.ask, Op.CANCEL, {"id": self.task_id})
+                failure, (kind, task) = answer.failure(), unwrap(answer.result)
+                heard = failure is None or not failure.fault.retried
+                if kind == "task":
+                    self._note(task, self.task_id)
+            if self.state.running:
+                await self._poll()

@@ -33,6 +33,7 @@ CREDENTIALS = frozenset(
         "x-api-key",
         "x-auth-token",
         "x-goog-api-key",
+        "x-tenant",
     }
 )
 #: The gateway checks Origin and Host itself and reads every reply whole, so it asks for no
