@@ -16,8 +16,8 @@ timeout, and a fault from 300 s to 900 s of 1,500 s. The columns, each a median 
     p99     of the whole run, a failed call counting as the timeout
     during  the same, of the calls that arrived during the fault
 
-A baseline "takes a peer back" when `back` is at least half. The constants were tuned on seeds 1 to
-5, so the default starts at 101. The pick is timed in CPU time, as the least of several rounds. The
+A baseline "takes a peer back" when `back` is at least half. The constants were tuned on seeds below
+200, so the default starts at 201. The pick is timed in CPU time, as the least of several rounds. The
 exit status is 1 if a target is missed.
 """
 
@@ -161,6 +161,7 @@ CASES = (
         None,
         sick=0,
         rate=0.5,
+        duration=6000,  # For as many calls as the other cases have.
         backend={"latency": {"median": 4, "sigma": 0.6}, "capacity": 1},
     ),
     # A run is 60,000 calls, and seeds barely differ. `back` is from 5 to 15 s after.
@@ -281,7 +282,7 @@ def show(case, rows, checks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.split("\n")[0])
     parser.add_argument("--seeds", type=int, default=7)
-    parser.add_argument("--first-seed", type=int, default=101)
+    parser.add_argument("--first-seed", type=int, default=201)
     parser.add_argument("--only", default="", help="only the cases with this in their name")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()

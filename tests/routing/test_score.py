@@ -89,6 +89,30 @@ async def test_a_peer_that_only_had_a_queue_is_probed_as_soon_as_it_has_drained(
     assert (await pool.call()).peer != B
 
 
+async def test_a_probe_that_hangs_does_not_hide_a_recovery_for_a_whole_timeout():
+    pool = await warm(timeout="1h")
+    pool.does[B] = 1e6
+    assert (await pool.traffic(300))[B] < 0.01
+    assert pool.peer(B).doubt
+    del pool.does[B]
+    await pool.traffic(150)
+    assert not pool.peer(B).doubt
+
+
+async def test_calls_that_queue_inside_a_peer_that_keeps_answering_are_not_overdue():
+    pool = await warm()
+    await asyncio.sleep(2)
+    pool.does[B] = iter([1, 2, 3, 3.9, 4.8, 5.7]).__next__
+    queued = []
+    for _ in range(6):
+        queued.append(asyncio.create_task(pool.call(B)))
+        await asyncio.sleep(0.01)
+    await asyncio.sleep(4.3)
+    await pool.call()
+    await asyncio.gather(*queued)
+    assert not pool.events
+
+
 async def test_a_quick_failure_does_not_make_a_peer_look_quick():
     pool = await warm(breaker=False)
     pool.does[B] = Fault.TRANSIENT

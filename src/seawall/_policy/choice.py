@@ -54,7 +54,7 @@ class Chooser:
             if in_flight >= slots or (peer.rests.unsettled and peer.rests.until(tenant) > now):
                 continue
             standing, silence = _TRUSTED, 0.0
-            if in_flight and now - peer.answered_up_to > norm.p90:
+            if in_flight and now - peer.last_answer > norm.p90:
                 silence = self._silence(peer, now)
             if peer.breaker.state is not CLOSED:
                 if not peer.breaker.admits(now):
@@ -77,14 +77,12 @@ class Chooser:
         return best, best_standing
 
     def _silence(self, peer: Peer, now: float) -> float:
-        """A call that a later one has overtaken is a long call, and no sign of a slow peer."""
-        awaited = peer.awaited(peer.answered_up_to)
+        silences = peer.silences(now)
         if peer not in self._doubts.of and peer.breaker.state is CLOSED:
-            self._doubts.check_overdue(peer, awaited, now)
-        return now - awaited[-1] if awaited else 0.0
+            self._doubts.check_overdue(peer, silences, now)
+        return max(silences, default=0.0)
 
     def factors(self, peer: Peer, now: float) -> Factors:
         """Changes nothing, so that looking at a wall does not steer it."""
-        awaited = peer.awaited(peer.answered_up_to)
-        silence = now - awaited[-1] if awaited else 0.0
+        silence = max(peer.silences(now), default=0.0)
         return Factors(*peer.health.factors(self._norm, len(peer.running), silence, now))

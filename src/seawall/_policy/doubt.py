@@ -31,6 +31,7 @@ class Doubt:
     cause: str
     #: Whether it began with slowness rather than with errors.
     slow: bool
+    #: Calls that start after this are its probes.
     since: float
     waits: int = 0
     good: int = 0
@@ -60,19 +61,28 @@ class Doubts:
             return True  # It has answered all that it was given, so it may only have had a queue.
         if now < doubt.soonest or (self._norm.calls < doubt.calls and now < doubt.latest):
             return False
-        return self.has_sat_out(peer) and not peer.awaited(doubt.since)
+        probes = peer.awaited(doubt.since)
+        if probes and now - probes[0] > self._longest_wait():
+            # Written off: with an hour's timeout, it would hide a recovery for an hour.
+            doubt.since, doubt.good = now, 0
+            self._wait(doubt, now)
+        return not probes and self.has_sat_out(peer)
+
+    def _longest_wait(self) -> float:
+        medians = (self.settings or _USUAL).probe_after * _LONGEST_WAIT
+        return medians * max(self._norm.median, _SECONDS_PER_MEDIAN)
 
     def has_sat_out(self, peer: Peer) -> bool:
         """With calls minutes apart every wait has ended by the next, which would always be lost."""
         doubt = self.of.get(peer)
         return doubt is None or self._norm.calls >= doubt.least_calls
 
-    def check_overdue(self, peer: Peer, awaited: list[float], now: float) -> None:
-        """Doubt a trusted peer if enough of `awaited`, newest first, are already slow."""
+    def check_overdue(self, peer: Peer, silences: list[float], now: float) -> None:
+        """Doubt a trusted peer if enough of `silences`, shortest first, are already slow."""
         rules = self.settings
-        if rules is None or len(awaited) < rules.overdue:
+        if rules is None or len(silences) < rules.overdue:
             return
-        age = now - awaited[-rules.overdue]
+        age = silences[-rules.overdue]
         if self.is_slow(peer, age):
             cause = f"{rules.overdue} calls are unanswered after {self._times(age)}"
             self.begin(peer, cause, True, now)
@@ -85,6 +95,9 @@ class Doubts:
             if _is_probe(doubt, latency, now):
                 doubt.good = 0
                 self._wait(doubt, now)
+            elif slow:  # It is working off older calls, and a probe would only queue behind them.
+                patience = (self.settings or _USUAL).slow_factor * self._norm.median
+                doubt.soonest = max(doubt.soonest, now + patience)
         elif self.settings is not None:
             run = self._bad_in_a_row[peer] = self._bad_in_a_row.get(peer, 0) + 1
             if run < self.settings.in_a_row:

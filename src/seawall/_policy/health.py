@@ -120,7 +120,7 @@ class Health:
     def factors(
         self, norm: Norm, in_flight: int, silence: float, now: float
     ) -> tuple[float, float, float, float, float]:
-        """In the order of `Factors`. `silence` is the age of the oldest call still awaited."""
+        """In the order of `Factors`. `silence` is the longest of `Peer.silences`."""
         rounds = norm.rounds_since(self._at, self._calls, now)
         slow = 1.0
         if norm.known:

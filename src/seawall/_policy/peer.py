@@ -36,11 +36,19 @@ class Peer:
         self.ejections = 0
         #: Detections that did not eject it, because of `enforce` or the cap.
         self.spared = 0
-        #: When the newest call that it has answered in good time began. Kept only in a pool.
-        self.answered_up_to = -math.inf
+        #: In a pool: when it last answered in good time, and when the newest such call began.
+        self.last_answer = self.answered_up_to = -math.inf
 
     def oldest_age(self, now: float) -> float:
         return max(0.0, now - next(iter(self.running.values()), now))
+
+    def silences(self, now: float) -> list[float]:
+        """How long each call has gone unanswered with no other sign of life, shortest first.
+
+        A call that a later one has overtaken is only a long call. And while a peer is answering
+        earlier calls, the rest may be waiting their turn inside it.
+        """
+        return [now - max(began, self.last_answer) for began in self.awaited(self.answered_up_to)]
 
     def awaited(self, after: float) -> list[float]:
         """When the calls began, newest first, that began after `after` and have had no answer."""

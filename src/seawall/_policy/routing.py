@@ -221,6 +221,7 @@ class Router:
         if fault is not None or slow:
             doubts.bad_call(peer, slow, latency, now)
             return
+        peer.last_answer = now
         peer.answered_up_to = max(peer.answered_up_to, now - latency)
         passed = doubts.good_call(peer, latency, now)
         if passed and peer.breaker.state is CLOSED and peer not in self.ejector.held:
