@@ -16,6 +16,7 @@ from seawall._config.plan import Plan
 from seawall._config.pools import Pool, pool_conflicts
 from seawall._config.problems import Problem, nearest
 from seawall._config.review import Review
+from seawall._config.serve import Serve
 from seawall._config.store import Fleet, StoreUrl
 from seawall._config.values import Section
 
@@ -24,7 +25,12 @@ MAX_NAME_LENGTH = 200
 
 def name_fault(name: object) -> str | None:
     """Why `name` cannot name a dependency or a cell, if it cannot."""
-    if isinstance(name, str) and name.isprintable() and 0 < len(name.strip()) <= MAX_NAME_LENGTH:
+    if (
+        isinstance(name, str)
+        and name.isprintable()
+        and name.strip()
+        and len(name) <= MAX_NAME_LENGTH
+    ):
         return None
     return f"a name is 1 to {MAX_NAME_LENGTH} printable characters"
 
@@ -41,6 +47,7 @@ class Config(Section):
     review: Review = Field(default_factory=Review)
     alerts: Alerts = Field(default_factory=Alerts)
     identity: Identity = Field(default_factory=Identity)
+    serve: Serve = Field(default_factory=Serve)
     admin: Admin = Field(default_factory=Admin)
     gateway: Gateway = Field(default_factory=Gateway)
 

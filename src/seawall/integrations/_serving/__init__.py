@@ -1,0 +1,1 @@
+"""What the A2A and the MCP server wrappers share. Nothing here knows either SDK."""

@@ -1,0 +1,94 @@
+"""Turns a request that has arrived into a call on the server's own walls."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from seawall._config.plan import BudgetLimits
+from seawall._engine import path
+from seawall._engine.call import Call, Options
+from seawall._engine.context import Scope, now
+from seawall._engine.core import Core
+from seawall._engine.identity import identifier_of
+from seawall._engine.partition import Partition
+from seawall._policy.budget import UNLIMITED
+from seawall._policy.faults import Fault, refusal
+from seawall._wire.a2a import IDEMPOTENCY_KEY
+from seawall._wire.budget import Limits, MalformedBudget, clamped, read_budget
+from seawall._wire.mcp import OWN_KEY
+
+MAX_KEY_LENGTH = 256
+
+_FOR_CALLERS = ("peers", "cell", "command", "protocol", "delegation", "fallback")
+
+
+class BadRequest(ValueError):
+    """A budget or a key that cannot be read. The text quotes nothing from the request."""
+
+
+def own_walls(core: Core, name: str) -> Partition:
+    """The dependency that stands for the server itself. Raises ValueError or ConfigError."""
+    identifier_of(core)
+    partition = core.partition(name)
+    for key in _FOR_CALLERS:
+        if getattr(partition.settings, key):
+            raise ValueError(
+                f"dependency {name!r} has `{key}`, which is for something that is called:"
+                " give the server a name of its own"
+            )
+    return partition
+
+
+def inbound_call(
+    partition: Partition,
+    tenant: str | None,
+    metadata: Mapping[str, Any],
+    options: Options,
+    fn: Callable[[], Awaitable[Any]],
+) -> Call:
+    """The budget starts now, so time in the queue counts. Raises `BadRequest`."""
+    try:
+        sent, key = read_budget(metadata), _key_in(metadata)
+    except (MalformedBudget, BadRequest) as error:
+        if not partition.observing:
+            raise BadRequest(str(error)) from None
+        sent = key = None
+    scope = Scope(UNLIMITED.narrowed(_granted(partition, sent), now()), tenant)
+    # Repeating a handler is its caller's decision.
+    options = replace(options, key=key, front=True, streaming=True, idempotent=False)
+    call = Call(partition, options, fn, (), {}, scope=scope)
+    call.parent = None  # A connection's context may have been copied inside some other call.
+    return call
+
+
+async def pass_walls(call: Call) -> None:
+    """Run the call. A server that is closing refuses, so that its callers go elsewhere."""
+    if call.partition.core.closed:
+        call.failure = refusal(Fault.OPEN, "the server is shutting down")
+    else:
+        await path.run(call)
+
+
+def _key_in(metadata: Mapping[str, Any]) -> str | None:
+    key = metadata.get(IDEMPOTENCY_KEY)
+    if key is None or metadata.get(OWN_KEY) is True:
+        return None
+    if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY_LENGTH:
+        raise BadRequest(f"{IDEMPOTENCY_KEY} is 1 to {MAX_KEY_LENGTH} characters")
+    return key
+
+
+def _granted(partition: Partition, sent: Limits | None) -> BudgetLimits:
+    """What was sent, filled in from the default and cut down to the ceilings."""
+    serve, own = partition.core.config.serve, partition.settings.budget
+    most = _over(serve.max_budget, serve.budget)
+    # Each ceiling stands in where the other is silent, so that either may raise the default depth.
+    ceiling = clamped(_over(own, most), BudgetLimits.model_construct(**_over(most, own)._asdict()))
+    return clamped(_over(sent or serve.budget, serve.budget), ceiling)
+
+
+def _over(upper: Limits | BudgetLimits, lower: Limits | BudgetLimits) -> Limits:
+    pairs = ((getattr(upper, name), getattr(lower, name)) for name in Limits._fields)
+    return Limits._make(below if above is None else above for above, below in pairs)

@@ -1,0 +1,156 @@
+"""Middleware that puts an MCP server's handlers behind the server's own walls."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import replace
+from typing import Any
+
+import anyio
+from mcp.server.context import CallNext, HandlerResult, ServerRequestContext
+from mcp.shared.exceptions import MCPError
+from mcp.types import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST
+from pydantic import BaseModel
+from starlette.types import ASGIApp
+
+from seawall._config.root import name_fault
+from seawall._engine.attempt import Attempt
+from seawall._engine.call import Call, Options
+from seawall._engine.context import current_attempt
+from seawall._engine.identity import Unidentified
+from seawall._engine.mcp.calls import ToolWalls
+from seawall._engine.wall import Seawall
+from seawall._policy.faults import Failure, Fault
+from seawall._wire.mcp import (
+    CALL_TOOL,
+    Json,
+    failure_of_result,
+    is_stateless,
+    object_in,
+    refusal_result,
+)
+from seawall._wire.refusal import in_words, write_refusal
+from seawall.integrations._serving import work
+from seawall.integrations._serving.arrival import BadRequest, inbound_call, own_walls, pass_walls
+from seawall.integrations._serving.door import VISIT, tenant_of
+from seawall.integrations.mcp._server_door import McpDoor
+
+_Request = ServerRequestContext[Any, Any]
+
+#: The requests that run a handler of the user's. The others take no slot.
+_WALLED = frozenset((CALL_TOOL, "resources/read", "prompts/get"))
+_STATE = "requestState"
+
+
+class MCPGuard:
+    """Budgets, admission and tenants for an MCP server: `MCPServer(middleware=[guard])`.
+
+    Args:
+        name: The dependency whose slots, queue, timeout and tenant caps are this server's.
+
+    Raises:
+        ValueError: The dependency describes something to call, with `peers` for example.
+    """
+
+    def __init__(self, wall: Seawall, name: str) -> None:
+        self._core = wall._core
+        self._walls = ToolWalls(own_walls(wall._core, name))
+
+    def protect(self, app: ASGIApp) -> ASGIApp:
+        """Wrap the server's HTTP app. It checks credentials, and ties sessions to tenants."""
+        return McpDoor(self._core, app)
+
+    async def __call__(self, ctx: _Request, call_next: CallNext) -> HandlerResult:
+        tenant = self._tenant_of(ctx)
+        if ctx.method not in _WALLED or ctx.request_id is None:
+            return await call_next(ctx)
+        ctx = _with_own_state(ctx, tenant)
+        call = self._call(ctx, tenant, call_next)
+        await pass_walls(call)
+        result = dict(call.value) if call.failure is None else _answer(ctx, call, call.failure)
+        if tenant is not None and isinstance(result.get(_STATE), str):
+            result[_STATE] = _mark_of(tenant) + result[_STATE]
+        return result
+
+    def _tenant_of(self, ctx: _Request) -> str | None:
+        if ctx.request is None:
+            # Over stdio the caller has started this process, and has no credentials to show.
+            return self._core.config.identity.anonymous
+        try:
+            return tenant_of(self._core, getattr(ctx.request, "scope", {}).get(VISIT))
+        except Unidentified as stranger:
+            raise MCPError(INVALID_REQUEST, stranger.reason) from None
+
+    def _call(self, ctx: _Request, tenant: str | None, call_next: CallNext) -> Call:
+        params = ctx.params or {}
+        name = params.get("name")
+        tool = str(name) if ctx.method == CALL_TOOL and not name_fault(name) else None
+        partition = self._walls.server if tool is None else self._walls.of(tool)
+        about = {key: params[key] for key in ("name", "uri", "arguments") if key in params}
+        options = Options(skill=tool or ctx.method, input=about)
+        try:
+            return inbound_call(
+                partition, tenant, object_in(params, "_meta"), options, lambda: _run(ctx, call_next)
+            )
+        except BadRequest as error:
+            raise MCPError(INVALID_PARAMS, str(error)) from None
+
+
+async def _run(ctx: _Request, call_next: CallNext) -> Json:
+    # Cancelled anyio's way, a sync tool's task lasts as long as its thread, and so does its slot.
+    attempt, scope = current_attempt(), anyio.CancelScope()
+
+    async def handle() -> Json:
+        result: HandlerResult = None
+        with scope:
+            result = await call_next(ctx)
+        if isinstance(result, BaseModel):
+            return result.model_dump(mode="json", by_alias=True, exclude_none=True)
+        return result or {}
+
+    result = await work.outcome_of(attempt, work.start(attempt, handle()), scope.cancel)
+    if (failure := failure_of_result(result)) is None:
+        return result
+    raise work.failed(attempt, _failure_in(attempt, result, failure))
+
+
+def _failure_in(attempt: Attempt, result: Json, failure: Failure) -> Failure:
+    """The SDK has caught a tool's exception by now, and left only a fixed sentence for it."""
+    blocks = result.get("content") or [{}]
+    if blocks[0].get("text") == f"Error executing tool {attempt.call.skill}":
+        if attempt.nested is not None and attempt.nested.failed:
+            return work.failure_below(attempt.nested.failed[-1])
+        failure = Failure(Fault.CRASHED, "the tool raised an exception")
+    failure.value = result
+    return failure
+
+
+def _answer(ctx: _Request, call: Call, failure: Failure) -> Json:
+    if failure.value is not None:
+        return dict(failure.value)
+    if isinstance(failure.error, MCPError):
+        raise failure.error
+    if not call.attempts and failure.fault is Fault.CALLER:
+        raise MCPError(INVALID_PARAMS, failure.reason)
+    if failure.fault in (Fault.CRASHED, Fault.IGNORED) and failure.error is not None:
+        raise failure.error  # The SDK knows how to answer its own, such as a ValidationError.
+    failure = work.for_the_caller(failure)
+    if ctx.method == CALL_TOOL:
+        return refusal_result(call.account(), failure, stateless=is_stateless(ctx.protocol_version))
+    words = in_words(call.partition.dependency, failure)
+    raise MCPError(INTERNAL_ERROR, words, write_refusal(failure))
+
+
+def _mark_of(tenant: str) -> str:
+    return hashlib.blake2b(tenant.encode(), digest_size=16).hexdigest()
+
+
+def _with_own_state(ctx: _Request, tenant: str | None) -> _Request:
+    """Only the tenant that began a call may continue it. The SDK seals the state, mark and all."""
+    params = ctx.params or {}
+    state = params.get(_STATE)
+    if tenant is None or state is None:
+        return ctx
+    if not isinstance(state, str) or not state.startswith(mark := _mark_of(tenant)):
+        raise MCPError(INVALID_PARAMS, "Invalid or expired requestState")
+    return replace(ctx, params={**params, _STATE: state.removeprefix(mark)})
