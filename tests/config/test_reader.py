@@ -117,3 +117,17 @@ def test_init_writes_the_built_in_defaults_and_never_overwrites(tmp_path):
     file.write_text("# mine")
     assert CliRunner().invoke(main, ["init", str(file)]).exit_code == 2
     assert file.read_text() == "# mine"
+
+
+def test_a_default_fallback_skips_itself_and_can_be_taken_back():
+    dependencies = {"basic": {}, "search": {}, "pay": {"fallback": False}}
+    config = parse_config({"defaults": {"fallback": "basic"}, "dependency": dependencies})
+    assert [own.fallback for own in config.dependency.values()] == [None, "basic", None]
+
+
+def test_a_list_of_fallbacks_is_refused_in_plain_words(tmp_path):
+    assert "the name of one dependency" in error_of(tmp_path, '[dependency.a]\nfallback = ["b"]')
+
+
+def test_a_number_too_large_for_a_float_is_a_config_error(tmp_path):
+    assert "defaults.wait: expected" in error_of(tmp_path, f"[defaults]\nwait = {10**400}")

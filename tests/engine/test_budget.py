@@ -179,3 +179,15 @@ async def test_many_deadlines_share_one_timer_which_then_goes():
 async def test_bad_limits_are_named():
     with pytest.raises(ValueError, match="depth"):
         Seawall().budget(depth=-1)
+
+
+@pytest.mark.parametrize("scope", [Seawall().budget(seconds=1), Seawall().tenant("acme")])
+def test_a_scope_refuses_to_be_a_decorator_that_would_do_nothing(scope):
+    with pytest.raises(TypeError, match="not callable"):
+        scope(ok)
+
+
+async def test_endless_seconds_set_no_limit():
+    wall = wall_with(timeout=7)
+    with wall.budget(seconds=float("inf")):
+        assert await wall["d"].call(remaining) == pytest.approx(7)

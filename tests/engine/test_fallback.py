@@ -78,3 +78,49 @@ async def test_an_answer_built_on_a_degraded_one_is_tagged():
     wall = wall_with(fallback=cached, idempotent=True)
     out = await wall["outer"].attempt(wall["d"].call, fail, ValueError)
     assert (out.value, out.fallback.source) == ("cached", "d")
+
+
+@pytest.mark.parametrize("through", [(), ("middle",), ("db",)])
+async def test_it_serves_when_its_own_timeout_cuts_a_nested_call(through):
+    wall = wall_with(timeout=3, idempotent=True, fallback=cached)
+    hops = [wall[name].call for name in (*through, "db")]
+    out = await wall["d"].attempt(*hops, hang)
+    assert (out.value, out.fallback.reason) == ("cached", "timeout")
+
+
+async def test_it_does_not_serve_when_a_budget_cuts_a_nested_call():
+    wall = wall_with(timeout=3, idempotent=True, fallback=cached)
+
+    async def with_own_budget():
+        with wall.budget(seconds=1):
+            await wall["db"].call(hang)
+
+    assert (await wall["d"].attempt(with_own_budget)).status == "timeout"
+    with wall.budget(seconds=1):
+        assert (await wall["d"].attempt(wall["db"].call, hang)).status == "timeout"
+
+
+async def test_it_serves_when_the_nested_call_that_failed_had_two_wrappers():
+    wall = wall_with(idempotent=True, fallback=cached)
+    assert await wall["d"].call(wall["db"].call, wall.guard("db")(fail)) == "cached"
+
+
+async def test_a_function_may_classify_the_failure_of_a_nested_call():
+    wall = wall_with(idempotent=True, fallback=cached)
+
+    async def look_up():
+        try:
+            await wall["db"].call(fail, KeyError)
+        except KeyError as error:
+            raise seawall.Permanent from error
+
+    assert isinstance((await wall["d"].attempt(look_up)).error, seawall.Permanent)
+
+
+def test_a_fallback_that_cannot_run_is_reported():
+    wall, events = wall_with(idempotent=True, fallback=cached), []
+    wall.listen(events.append)
+    assert wall["d"].attempt_sync(int, "x").status == "failed"
+    assert [str(event) for event in events] == [
+        "d: fallback skipped: a blocking call cannot use an async function"
+    ]

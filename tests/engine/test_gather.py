@@ -93,3 +93,37 @@ async def test_misspelt_names_are_refused():
         await wall.gather({"flights": ok}, plan="trips")
     with pytest.raises(ValueError, match="did you mean 'flight'"):
         await wall.gather({"flight": ok}, plan="trip")
+
+
+async def test_a_refusal_inside_a_write_is_not_reported_as_nothing_ran():
+    wall = Seawall({"dependency": {"mail": {"slots": 1, "queue": 0}}})
+    await start(wall["mail"].call(hang))
+
+    async def book_then_mail():
+        await wall["mail"].call(ok)
+
+    gap = (await wall.gather(branches(wall, book=book_then_mail))).missing["book"]
+    assert (gap.dependency, gap.executed) == ("book", "unknown")
+
+
+async def test_a_fallback_shows_when_the_branch_ends_with_another_outcome():
+    wall = Seawall({"dependency": {"fx": {"idempotent": True, "fallback": ok}}})
+
+    async def price():
+        await wall["fx"].call(fail)
+        return await wall["hotels"].attempt(ok)
+
+    assert (await wall.gather({"price": price})).degraded["price"].source == "fx"
+
+
+async def test_a_fallback_shows_in_each_branch_that_shares_it_by_key():
+    wall = Seawall({"dependency": {"fx": {"idempotent": True, "fallback": ok}}})
+    keyed = wall["fx"].options(key="k")
+    gathered = await wall.gather({name: lambda: keyed.call(fail) for name in "ab"})
+    assert list(gathered.degraded) == ["a", "b"]
+
+
+async def test_the_timeout_of_an_observing_call_cuts_no_branch():
+    wall = Seawall({"dependency": {"d": {"mode": "observe", "timeout": 1}}})
+    gathered = await wall["d"].call(wall.gather, {"a": Backend(seconds=5)})
+    assert gathered.values == {"a": "ok"}

@@ -147,3 +147,42 @@ async def test_a_trailing_slash_does_not_make_another_peer():
     assert len(wall.status()["d"].peers) == 2
     wall["d"].remove_peer("http://127.0.0.1:2/")
     assert len(wall.status()["d"].peers) == 1
+
+
+async def test_observe_mode_only_counts_a_broken_contract():
+    wall = wall_with(mode="observe", output=int)
+
+    async def items():
+        yield "one"
+        yield "two"
+
+    assert await wall["d"].call(ok) == "ok"
+    assert [item async for item in wall["d"].stream(items)] == ["one", "two"]
+    assert wall.status()["d"].observed == {"invalid_output": 3}
+
+
+async def test_a_call_that_aclose_waits_for_may_still_make_its_own_calls():
+    wall = Seawall()
+
+    async def two_steps():
+        await asyncio.sleep(1)
+        return await wall["db"].call(ok)
+
+    running, closing = await start(wall["d"].call(two_steps), wall.aclose())
+    with pytest.raises(RuntimeError, match="closed"):
+        await wall["db"].call(ok)
+    assert await running == "ok"
+    await closing
+
+
+async def test_a_timed_out_thread_that_ends_is_seen_to_on_virtual_time():
+    wall, gate = wall_with(timeout=0.01), threading.Event()
+    assert (await wall["d"].attempt(lambda: gate.wait() and time.sleep(0.05))).status == "timeout"
+    gate.set()
+    await asyncio.sleep(60)
+    assert wall.status()["d"].in_flight == 0
+
+
+def test_a_wall_is_not_a_container():
+    with pytest.raises(TypeError, match="not iterable"):
+        list(Seawall())

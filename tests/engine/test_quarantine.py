@@ -110,3 +110,27 @@ def test_a_fingerprint_survives_cycles_and_depth():
     for _ in range(5_000):
         deep = [deep]
     assert fingerprint(cycle) != fingerprint(deep)
+
+
+class Plain:
+    def __init__(self, number):
+        self.number = number
+
+
+class Comparable(Plain):
+    __hash__ = None
+
+    def __eq__(self, other):
+        return self.number == other.number
+
+
+def test_objects_that_live_at_one_address_in_turn_are_told_apart():
+    assert len({fingerprint(Plain(number)) for number in range(50)}) == 50
+    same = Plain(1)
+    before, same.number = fingerprint(same), 2
+    assert fingerprint(same) == before
+
+
+def test_objects_that_define_equality_go_by_their_attributes():
+    one, equal, other = Comparable(1), Comparable(1), Comparable(2)
+    assert fingerprint(one) == fingerprint(equal) != fingerprint(other)

@@ -193,3 +193,12 @@ async def test_hedges_are_paid_from_the_retry_budget():
     with wall.budget(retries=2):
         await asyncio.gather(*(wall["d"].call(backend) for _ in range(10)))
     assert (backend.calls, wall.status()["d"].hedges) == (12, 2)
+
+
+@pytest.mark.parametrize("header", ["soon", "", float("inf")])
+async def test_an_unreadable_retry_after_gives_the_default_rest(header):
+    async def throttled():
+        raise seawall.RateLimited(retry_after=header)
+
+    out = await wall_with()["d"].attempt(throttled)
+    assert (out.status, out.retry_after_ms) == ("throttled", 1000)

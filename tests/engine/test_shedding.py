@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from functools import partial
 
 import pytest
 
@@ -113,3 +114,17 @@ async def test_a_timed_out_thread_still_holds_its_resource():
     gate.set()
     await until(lambda: not wall.status()["d"].in_flight)
     assert await same.options(timeout=9).call(ok) == "ok"
+
+
+async def test_a_write_stays_single_in_observe_mode():
+    keyed, backend = wall_with(mode="observe")["d"].options(key="k"), Backend(seconds=1)
+    await asyncio.gather(keyed.call(backend), keyed.call(backend))
+    assert backend.calls == 1
+
+
+async def test_the_arguments_of_a_partial_are_compared():
+    keyed, backend = wall_with()["d"].options(key="k"), Backend()
+    await keyed.call(partial(backend, 5))
+    await keyed.call(backend, 5)
+    with pytest.raises(seawall.KeyConflict):
+        await keyed.call(partial(backend, 6))

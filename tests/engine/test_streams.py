@@ -129,3 +129,30 @@ async def test_each_item_meets_the_contract():
         await drain(wall["d"].stream(source("a", "b" * 99, "c", log=log)))
     assert log[-1] == "closed"
     assert_quiet(wall)
+
+
+@pytest.mark.parametrize("items", [0, 1])
+@pytest.mark.parametrize("ending", [lambda: asyncio.sleep(99), fail])
+async def test_a_stream_that_is_no_generator_is_closed_when_it_fails(items, ending):
+    class Response:
+        left, closed = items, False
+
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            self.left -= 1
+            return "item" if self.left >= 0 else await ending()
+
+        async def aclose(self):
+            self.closed = True
+
+    wall, response = wall_with(idle_timeout=1), Response()
+
+    async def connect():
+        return response
+
+    with pytest.raises(OSError):  # noqa: PT011 - a timeout or a lost connection
+        _ = [item async for item in wall["d"].stream(connect)]
+    assert response.closed
+    assert_quiet(wall)

@@ -190,3 +190,14 @@ else:
 """
     run = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=60)
     assert run.stdout == b"7\n"
+
+
+async def test_a_coroutine_that_a_lambda_returns_as_its_caller_leaves_is_closed():
+    wall, coroutine = wall_with(), ok()
+    task = asyncio.create_task(wall["d"].call(lambda: coroutine))
+    await asyncio.sleep(0)
+    while not wall._core.partition("d").threads._idle:
+        time.sleep(0.005)  # The loop must not hear of the result yet.
+    task.cancel()
+    await asyncio.wait([task])
+    assert inspect.getcoroutinestate(coroutine) == inspect.CORO_CLOSED

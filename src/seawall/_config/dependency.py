@@ -48,6 +48,13 @@ def _as_text(value: object) -> object:
     return str(value) if type(value) is int else value
 
 
+def _fallback(value: object) -> object:
+    """`false` takes back a fallback from `[defaults]`."""
+    if not (value is False or value is None or isinstance(value, str) or callable(value)):
+        raise ValueError("expected the name of one dependency, or false")
+    return None if value is False else value
+
+
 Peers = Annotated[tuple[Url, ...], OneOrMany, AfterValidator(_distinct)]
 Codes = Annotated[tuple[Annotated[str, BeforeValidator(_as_text)], ...], OneOrMany]
 
@@ -156,7 +163,7 @@ class DependencySettings(Transport, McpServerKeys, PoolKeys):
     retry: Annotated[Retry | None, Switch] = Field(default_factory=Retry)
     breaker: Annotated[Breaker | None, Switch] = Field(default_factory=Breaker)
     hedge: Annotated[Hedge | None, Switch] = None
-    fallback: str | Callable[..., Any] | None = None
+    fallback: Annotated[str | Callable[..., Any] | None, BeforeValidator(_fallback)] = None
     errors: Errors = Field(default_factory=Errors)
     keys: Keys = Field(default_factory=Keys)
     skill: dict[str, Skill] = Field(default_factory=dict)

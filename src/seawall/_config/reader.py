@@ -42,7 +42,7 @@ def parse_config(
         cause = "expected a dict of settings; Seawall.load(path) reads a file"
         raise ConfigError(source, [Problem((), cause)])
     problems: list[Problem] = []
-    plain = _expand(data, (), problems)
+    plain = expand_env(data, (), problems)
     if problems:
         raise ConfigError(source, problems)
     try:
@@ -112,7 +112,7 @@ def _syntax_hint(text: str, message: str) -> str:
     return ""
 
 
-def _expand(value: Any, at: _Path, problems: list[Problem]) -> Any:
+def expand_env(value: Any, at: _Path, problems: list[Problem]) -> Any:
     """A copy with `${NAME}` and `${NAME:-default}` filled in. `$${NAME}` stays as text."""
 
     def fill(match: re.Match[str]) -> str:
@@ -130,9 +130,9 @@ def _expand(value: Any, at: _Path, problems: list[Problem]) -> Any:
     elif isinstance(value, str):
         return _REFERENCE.sub(fill, value)
     elif isinstance(value, Mapping):
-        return {key: _expand(item, (*at, str(key)), problems) for key, item in value.items()}
+        return {key: expand_env(item, (*at, str(key)), problems) for key, item in value.items()}
     elif isinstance(value, list | tuple):
-        return [_expand(item, (*at, index), problems) for index, item in enumerate(value)]
+        return [expand_env(item, (*at, index), problems) for index, item in enumerate(value)]
     return value
 
 
@@ -155,7 +155,11 @@ def _with_defaults(data: dict[str, Any]) -> dict[str, Any]:
         name: _laid_over(_laid_over(data.get("defaults"), server_table(own, dependencies)), own)
         for name, own in dependencies.items()
     }
-    for settings in merged.values():
+    for name, settings in merged.items():
+        own = dependencies[name]
+        inherits = isinstance(own, dict) and "fallback" not in own
+        if inherits and settings.get("fallback") == name:
+            del settings["fallback"]  # Everyone's default fallback is not its own.
         if isinstance(settings, dict) and isinstance(settings.get("cell"), dict):
             shared = {key: value for key, value in settings.items() if key not in _CELL_SKIPS}
             settings["cell"] = {n: _laid_over(shared, own) for n, own in settings["cell"].items()}

@@ -1,6 +1,5 @@
 """Values as people type them: durations, sizes, shares, lists and paths."""
 
-import math
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,6 +42,7 @@ _BYTES = _units(
     ("mi mib", 2**20),
     ("gi gib", 2**30),
 )
+_HUGE = 1e300
 _NUMBER = r"(?:\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?"
 _TERM = re.compile(rf"({_NUMBER})\s*([a-zµ]+)\s*")
 _BARE = re.compile(_NUMBER)
@@ -58,7 +58,7 @@ def _quantity(value: object, units: dict[str, float], hint: str) -> float:
             value = sum(float(number) * units[unit] for number, unit in terms)
         elif "," in text:
             raise ValueError(f"a comma is ambiguous here; write {hint}")
-    if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < _HUGE:
         raise ValueError(f"expected {hint}")
     if value < 0:
         raise ValueError("must not be negative")

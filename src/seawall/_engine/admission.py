@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING
 from seawall._config.dependency import DependencySettings
 from seawall._engine import verdicts
 from seawall._engine.attempt import Attempt
+from seawall._engine.loans import borrow, lender_for
 from seawall._engine.signal import Signal
-from seawall._policy.breaker import CLOSED, NO_EPOCH
 from seawall._policy.bulkhead import Line, time_to_a_slot
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.peer import Peer
@@ -56,8 +56,8 @@ class Admission:
         self.usual_hold: float | None = None
         #: Running and waiting calls of each capped tenant that has any.
         self.tenants: dict[str, int] = {}
-        #: Why nothing is admitted, when an override holds the breaker open or the wall is closed.
-        self.shut: str | None = None
+        #: An override holds the breaker open, or the wall is closed.
+        self.shut = False
 
     def take(self, call: Call, *, wait: bool = True) -> Attempt | Waiter:
         """A slot, or a place in the line, or raises the refusal."""
@@ -75,7 +75,7 @@ class Admission:
         router = self.router
         self.lock.acquire()  # Twice as fast as `with`, here and in `finish_plainly`.
         try:
-            peer = router.pick(request, now) if self.shut is None else None
+            peer = None if self.shut else router.pick(request, now)
             if peer is None:
                 return None
             attempt.peer, attempt.epoch = peer, router.start(peer, attempt, now)
@@ -87,8 +87,8 @@ class Admission:
         return peer
 
     def _decide(self, call: Call, wait: bool, now: float) -> Attempt | Waiter | Failure:
-        lender = None if call.parent is None else self._lender(call)
-        if lender is not None and (loan := self._borrow(call, lender, now)) is not None:
+        lender = None if call.parent is None else lender_for(call)
+        if lender is not None and (loan := borrow(call, lender, now)) is not None:
             return loan
         tenant = None if call.tenant is None else self._capped_tenant(call)
         refused = self._at_the_door(call, tenant, now)
@@ -111,8 +111,8 @@ class Admission:
         return waiter
 
     def _at_the_door(self, call: Call, tenant: str | None, now: float) -> Failure | None:
-        if self.shut is not None:
-            return refusal(Fault.OPEN, self.shut)
+        if self.shut and (shut := self.partition.why_shut(call)):
+            return shut
         cap = None if tenant is None else self.settings.tenant_cap(tenant).slots
         if tenant is not None and cap is not None and self.tenants.get(tenant, 0) >= cap:
             again = time_to_a_slot(self.usual_hold, 0.0, 0, cap)
@@ -183,33 +183,9 @@ class Admission:
         self.in_flight += 1
         return attempt
 
-    def _lender(self, call: Call) -> Attempt | None:
-        """The nearest running call to this same dependency that `call` is nested in."""
-        outer = call.parent
-        while outer is not None and not (outer.call.partition is self.partition and outer.holds):
-            outer = outer.call.parent
-        return outer
-
-    def _borrow(self, call: Call, lender: Attempt, now: float) -> Attempt | None:
-        peer, router = lender.peer, self.router
-        if lender.borrower is not None or not lender.holds or call.pin not in (None, peer):
-            return None
-        if peer in call.avoid and len(router.peers) > 1 and call.pin is None:
-            return None
-        same_epoch = lender.epoch == peer.breaker.epoch
-        if peer.rests.until(call.tenant) > now:
-            return None
-        if not (same_epoch or peer.breaker.state is CLOSED or lender.epoch == NO_EPOCH):
-            return None
-        loan = lender.borrower = Attempt(call, peer, now)
-        loan.lender = lender
-        loan.epoch = peer.breaker.epoch if same_epoch or peer.breaker.state is CLOSED else NO_EPOCH
-        lender.holds += 1
-        return loan
-
     def _serve(self, waiter: Waiter, now: float) -> bool:
         """Give a waiter a slot if one suits it."""
-        loan = waiter.lender and self._borrow(waiter.call, waiter.lender, now)
+        loan = waiter.lender and borrow(waiter.call, waiter.lender, now)
         peer = None if loan else self.router.pick(waiter.call, now)
         if peer is not None:
             attempt = self._seat(waiter.call, peer, waiter.tenant, now)
@@ -241,10 +217,10 @@ class Admission:
     def review_line(self, now: float) -> None:
         """After a change of state: serve who can now be served, and refuse who never will be."""
         with self.lock:
-            while self.shut is None and self._serve_one(now):
+            while not self.shut and self._serve_one(now):
                 pass
             for waiter in list(self.line.waiters):
-                shut = None if self.shut is None else refusal(Fault.OPEN, self.shut)
+                shut = self.partition.why_shut(waiter.call) if self.shut else None
                 if failure := shut or self.router.refusal(waiter.call, now):
                     self._refuse(waiter, failure)
 

@@ -63,6 +63,11 @@ class Attempt:
     def remaining(self) -> float:
         return max(0.0, self.cut_at - self.call.clock())
 
+    @property
+    def deadline_inside(self) -> float:
+        """When the work nested in this attempt must have ended."""
+        return _NEVER if self.call.partition.observing else self.cut_at
+
     def trail(self) -> Trail:
         if self.nested is None:
             self.nested = Trail()
@@ -125,7 +130,9 @@ class Attempt:
                 error = raised
             if not self.disarm() and error is None:
                 return value
-        if isinstance(error, StopAsyncIteration) and not self.expired:
+        if self.expired:
+            error = await self.after_expiry(error)
+        elif isinstance(error, StopAsyncIteration):
             raise error
         raise self.settle(error)
 
@@ -168,10 +175,26 @@ class Attempt:
         self.expired = True
         self._task.cancel()
 
+    async def after_expiry(self, error: BaseException | None) -> BaseException | None:
+        """What an expired attempt ended with, once a caller that also cancelled has been heard.
+
+        Two cancels may arrive as one error, the deadline's. An anyio scope would not know that for
+        its own, and would let it end the task. It cancels again at the next pause, so pause.
+        """
+        exiting = error is not None and not isinstance(error, Exception | asyncio.CancelledError)
+        if self._cancel_pending() and not exiting:
+            try:
+                await asyncio.sleep(0)
+            except BaseException as again:
+                return again
+        return error
+
+    def _cancel_pending(self) -> bool:
+        return hasattr(self, "_task") and self._task.cancelling() > self._cancelling
+
     def settle(self, error: BaseException | None) -> Failure:
         """Finish an attempt that raised or expired. A cancel is raised; a failure is returned."""
-        cancel_pending = hasattr(self, "_task") and self._task.cancelling() > self._cancelling
-        if interruption := blame.interruption(error, self.expired, cancel_pending):
+        if interruption := blame.interruption(error, self.expired, self._cancel_pending()):
             self.finish(Failure(Fault.CANCELLED, "the caller cancelled"))
             raise interruption
         if error is not None and not self.expired:

@@ -6,7 +6,8 @@ from asyncio import CancelledError
 from typing import TYPE_CHECKING
 
 from seawall._engine.kinds import GUARDED_BY
-from seawall._policy.errors import SeawallError
+from seawall._policy.budget import LEAST_TIME
+from seawall._policy.errors import Classified, SeawallError
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Executed, Status
 from seawall._wire.exceptions import control_flow, failure_of, is_named
@@ -20,6 +21,7 @@ _RECLASSIFIED = frozenset(
     (Fault.TRANSIENT, Fault.GATEWAY, Fault.CRASHED, Fault.CALLER, Fault.TOOL_ERROR, Fault.REJECTED)
 )
 _IGNORABLE = frozenset((Fault.TRANSIENT, Fault.GATEWAY, Fault.CRASHED, Fault.NOT_SENT))
+_CUTS = (Fault.CUT, Fault.CUT_SLOW)
 _FINAL = (Status.BUDGET_EXHAUSTED, Status.QUARANTINED)
 
 
@@ -31,13 +33,13 @@ def interruption(
         return error if cancel_pending or not expired else None
     if error is not None and not isinstance(error, Exception):
         return error
-    if cancel_pending and (expired or _was_cancel(error)):
-        return CancelledError()
-    return None
+    if not cancel_pending:
+        return None
+    return CancelledError() if expired else _cancel_behind(error)
 
 
-def _was_cancel(error: BaseException | None) -> bool:
-    """Whether the function turned a cancel into this error.
+def _cancel_behind(error: BaseException | None) -> CancelledError | None:
+    """The cancel that the function turned into this error. A cancel scope knows only its own.
 
     A pending cancel alone proves nothing: before Python 3.13, a TaskGroup whose child fails leaves
     its own cancel request on the task.
@@ -46,9 +48,9 @@ def _was_cancel(error: BaseException | None) -> bool:
         if error is None or isinstance(error, BaseExceptionGroup):
             break
         if isinstance(error, CancelledError):
-            return True
+            return error
         error = error.__context__
-    return False
+    return None
 
 
 def deadline_failure(attempt: Attempt) -> Failure:
@@ -68,11 +70,18 @@ def deadline_failure(attempt: Attempt) -> Failure:
 
 def failure_from(attempt: Attempt, error: BaseException) -> Failure:
     source = attempt.nested.source_of(error) if attempt.nested else None
-    if source is not None and source.failure is not None and not control_flow(error):
+    if source is not None and source.failure is not None and not _has_own_word(error, source):
         return _nested(attempt, source, source.failure, error)
     if isinstance(error, SeawallError):
         return _nested_elsewhere(error)
     return with_own_codes(attempt.call, error if isinstance(error, Failure) else failure_of(error))
+
+
+def _has_own_word(error: BaseException, source: Call) -> bool:
+    """Whether an error that comes from a nested call says for itself what is to follow."""
+    return bool(control_flow(error)) or (
+        isinstance(error, Classified) and error is not source.raised
+    )
 
 
 def with_own_codes(call: Call, failure: Failure) -> Failure:
@@ -91,9 +100,13 @@ def with_own_codes(call: Call, failure: Failure) -> Failure:
 def _nested(attempt: Attempt, source: Call, inner: Failure, error: BaseException) -> Failure:
     call = attempt.call
     same = source.partition is call.partition
-    final = not inner.fault.falls_back or (same and call.options.fallback is None)
-    return Failure(
-        Fault.NESTED_FINAL if final else Fault.NESTED,
+    origin = inner.origin or inner.fault
+    out_of_time = origin in _CUTS or (origin is Fault.BUDGET and source.time_left() < LEAST_TIME)
+    if out_of_time and attempt.cut_at < min(call.deadline, source.budget.deadline):
+        origin = Fault.TIMEOUT  # What cut the inner call was this one's timeout, not a budget.
+    had_its_turn = same and call.options.fallback is None
+    failure = Failure(
+        Fault.NESTED if origin.falls_back and not had_its_turn else Fault.NESTED_FINAL,
         inner.reason if same else f"its call to {source.partition.dependency} failed",
         # The function may have done other work first, unless all it does is wrap the inner call.
         executed=inner.executed if same and only_wraps(call) else Executed.UNKNOWN,
@@ -101,6 +114,8 @@ def _nested(attempt: Attempt, source: Call, inner: Failure, error: BaseException
         status=inner.status,
         error=error,
     )
+    failure.origin = origin
+    return failure
 
 
 def _nested_elsewhere(error: SeawallError) -> Failure:

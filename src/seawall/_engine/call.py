@@ -13,6 +13,7 @@ from seawall._content.contract import Contract
 from seawall._engine.context import ATTEMPT, CLOCK, SCOPE, Scope, running_attempt
 from seawall._engine.kinds import ASYNC
 from seawall._engine.signal import Signal
+from seawall._engine.spending import unless_observing
 from seawall._engine.trail import Trail
 from seawall._policy.budget import Budget
 from seawall._policy.errors import SeawallError, error_of
@@ -161,6 +162,16 @@ class Call:
             yield self.parent.trail()
         if self.scope.trail is not None:
             yield self.scope.trail
+
+    def checked(self, value: Any) -> Any:
+        """`value` as its contract passes it on, or raises. Observe mode only counts a violation."""
+        if self.contract is None:
+            return value
+        try:
+            return self.contract.check(value)
+        except Failure as violation:
+            unless_observing(self, violation)
+            return value
 
     def time_left(self) -> float:
         return math.inf if self.partition.observing else self.deadline - self.clock()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, Token
 from typing import TYPE_CHECKING
 
 from seawall._config.identity import MAX_TENANT_LENGTH
@@ -47,9 +47,13 @@ def scoped(scope: Scope) -> Iterator[None]:
     try:
         yield
     finally:
-        # An abandoned coroutine is closed by the collector, in whatever context is running.
-        with suppress(ValueError):
-            SCOPE.reset(token)
+        leave(token)
+
+
+def leave(token: Token[Scope]) -> None:
+    # An abandoned coroutine is closed by the collector, in whatever context is running.
+    with suppress(ValueError):
+        SCOPE.reset(token)
 
 
 def running_attempt() -> Attempt | None:

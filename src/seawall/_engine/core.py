@@ -39,6 +39,7 @@ class Core:
         self.events = Events()
         self.tracer: Tracer | None = None
         self.closed = False
+        self._draining = False
         self.storage: Storage | None = None
         #: What each service keeps, by its name.
         self.services: dict[str, Any] = {}
@@ -141,12 +142,17 @@ class Core:
         self._async_closers[closer] = None
         return lambda: self._async_closers.pop(closer, None)
 
+    def lets_finish(self, call: Call) -> bool:
+        """Whether `call` is part of a running one that `aclose` is waiting for."""
+        return self._draining and call.parent is not None
+
     def _stop_admitting(self) -> None:
         self.closed = True
         for partition in self.partitions():
             partition.stop_admitting()
 
     async def aclose(self, grace: float) -> None:
+        self._draining = not self.closed
         self._stop_admitting()
         loop, deadline = asyncio.get_running_loop(), now() + grace
 
@@ -158,6 +164,7 @@ class Core:
                 if not own_tasks() and not any(p.admission.in_flight for p in self.partitions()):
                     break
                 await asyncio.sleep(_POLL)
+            self._draining = False
             for task in own_tasks():
                 task.cancel()
             closers, self._async_closers = list(self._async_closers), {}
@@ -177,6 +184,7 @@ class Core:
                 self.events.log.write(logging.ERROR, f"closing failed: {type(error).__name__}")
 
     def close(self) -> None:
+        self._draining = False
         self._stop_admitting()
         self._run_closers()
         for partition in self.partitions():

@@ -101,6 +101,8 @@ async def call_async(
     untouched = not (attempt.has_call or attempt.expired or type(value) is AsyncGeneratorType)
     if error is None and untouched and admission.finish_plainly(attempt, clock()):
         return value
+    if attempt.expired:
+        error = await attempt.after_expiry(error)
     call = attempt.call
     await path.resume(call, conclude(call, attempt, value, error))
     return call.result()

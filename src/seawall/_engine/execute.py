@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import inspect
-import math
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -95,22 +95,30 @@ async def _on_thread(attempt: Attempt) -> _Ending:
     call = attempt.call
     threads, context, release = call.partition.threads, contextvars.copy_context(), attempt.hold()
 
+    value, caller_left = None, False
+
     def job() -> _Ending:
+        nonlocal value
         try:
-            ending = context.run(_ending_of, attempt)
+            value, error = context.run(_ending_of, attempt)
         finally:
             release()
-        if attempt.finished:
-            _discard(ending[0])
-        return ending
+        if caller_left:
+            _discard(value)
+        return value, error
 
-    if not call.blocking:
-        loop = asyncio.get_running_loop()
-        return await _started(lambda: loop.run_in_executor(threads, job), release)
-    future: Future[_Ending] = _started(lambda: threads.submit(job), release)
-    if not await call.wait_for(future, math.inf if call.partition.observing else attempt.remaining):
-        raise attempt.timed_out()
-    return future.result()
+    try:
+        if not call.blocking:
+            loop = asyncio.get_running_loop()
+            return await _started(lambda: loop.run_in_executor(threads, job), release)
+        future: Future[_Ending] = _started(lambda: threads.submit(job), release)
+        if not await call.wait_for(future, attempt.deadline_inside - call.clock()):
+            raise attempt.timed_out()
+        return future.result()
+    except BaseException:
+        caller_left = True
+        _discard(value)  # It may have come in the same instant.
+        raise
 
 
 def _started(start: Callable[[], T], release: Callable[[], None]) -> T:
@@ -132,20 +140,27 @@ async def _open_stream(attempt: Attempt) -> Opened | type[Empty]:
         raise misuse(error)
     rest = aiter(source)
     try:
-        first = await anext(rest)
+        first = await next_item(attempt, rest)
     except StopAsyncIteration:
         return Empty
-    try:
-        if call.contract is not None:
-            first = call.contract.check(first)
-        if attempt.expired:
-            raise attempt.timed_out()
-    except Failure:
-        await close_stream(rest)
-        raise
     attempt.answered()
     attempt.defer()
     return Opened(first, rest)
+
+
+async def next_item(attempt: Attempt, source: AsyncIterator[Any]) -> Any:
+    """The next item, checked. A stream that fails or is cut is closed."""
+    try:
+        item = await anext(source)
+        if attempt.expired:
+            raise attempt.timed_out()
+        return attempt.call.checked(item)
+    except StopAsyncIteration:
+        raise
+    except (Exception, asyncio.CancelledError):
+        with suppress(Exception):  # The first error is the one to report.
+            await close_stream(source)
+        raise
 
 
 async def close_stream(source: AsyncIterator[Any]) -> None:

@@ -7,12 +7,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from seawall._engine.call import Call
-from seawall._engine.kinds import STREAM, SYNC, SYNC_STREAM, kind_of
+from seawall._engine.kinds import ASYNC, STREAM, SYNC, SYNC_STREAM, kind_of
 from seawall._engine.retries import safe_to_repeat
 from seawall._policy.faults import Failure
 
 if TYPE_CHECKING:
     from seawall._engine.partition import Partition
+
+_KINDS = {ASYNC: "an async function", STREAM: "an async generator", SYNC_STREAM: "a generator"}
 
 
 def fallback_for(call: Call, failure: Failure) -> Call | None:
@@ -32,9 +34,10 @@ def fallback_for(call: Call, failure: Failure) -> Call | None:
     if fn is None:
         return None
     kind = call.kind if fn is call.fn else kind_of(fn)
-    if kind is SYNC_STREAM or (call.blocking and kind is not SYNC):
-        return None
-    if kind is STREAM and call.kind is not STREAM:
+    unfit = kind is SYNC_STREAM or (kind is STREAM and call.kind is not STREAM)
+    if unfit or (call.blocking and kind is not SYNC):
+        caller = "a blocking" if call.blocking else "this"
+        partition.warn_rarely("fallback", "skipped", f"{caller} call cannot use {_KINDS[kind]}")
         return None
     keeps_front = options.front and fn is call.fn
     # The stand-in has its own timeout, and a write stays a write whatever its own settings say.

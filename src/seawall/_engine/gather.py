@@ -6,7 +6,7 @@ import asyncio
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from seawall._config.plan import Plan
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 #: The longest wait for cancelled branches to clean up before they are left to finish alone.
 _CLEAN_UP = 0.05
 
-Branch = Callable[[], Any]
+#: Not `Any`, with which mypy cannot choose an overload for `lambda: wall[name].call(sync_fn)`.
+Branch = Callable[[], object]
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,7 +86,7 @@ async def gather(
     outer, started = SCOPE.get(), now()
     budget = outer.budget.narrowed(plan.budget, started)
     parent = running_attempt()
-    deadline = min(budget.deadline, parent.cut_at if parent else math.inf)
+    deadline = min(budget.deadline, parent.deadline_inside if parent else math.inf)
     if core.config.mode == "observe":
         deadline = math.inf
     # Guarded calls are cut a whole reserve early. Whatever still runs gets half of it more.
@@ -134,7 +135,7 @@ async def _branch(name: str, fn: Branch, scope: Scope) -> Outcome[Any]:
             raise
         return _failed(name, error, trail)
     if isinstance(value, Outcome):
-        return value
+        return replace(value, fallback=value.fallback or trail.fallback) if value.ok else value
     return Outcome(
         status=Status.OK,
         dependency=name,
@@ -146,10 +147,11 @@ async def _branch(name: str, fn: Branch, scope: Scope) -> Outcome[Any]:
 
 
 def _failed(name: str, error: Exception, trail: Trail) -> Outcome[Any]:
-    if isinstance(error, SeawallError):
-        return error.outcome
+    # A refusal deep inside says that nothing ran, which is not true of the call around it.
     if (source := trail.source_of(error)) is not None and source.raised is error:
         return source.account()
+    if isinstance(error, SeawallError):
+        return error.outcome
     failure = failure_of(error)
     return Outcome(
         status=failure.status,

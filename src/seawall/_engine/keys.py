@@ -66,7 +66,9 @@ class Keys:
 
     async def run(self, call: Call, proceed: Callable[[Call], Awaitable[None]]) -> None:
         key = call.options.key
-        if key is None or call.partition.observing or _inside_same_key(call):
+        # A function's own writes stay single in observe mode. A front only relays the key then.
+        relays = call.partition.observing and call.options.front
+        if key is None or relays or _inside_same_key(call):
             await proceed(call)
             return
         name, arguments = (call.tenant, key), input_fingerprint(call, exact=True)
@@ -137,7 +139,8 @@ class Keys:
         with self._lock:
             del self._running[name]
             entry.shared = kept or fault not in (Fault.CANCELLED, Fault.CUT, Fault.CUT_SLOW)
-            entry.value, entry.failure, entry.fallback = call.value, failure, call.fallback
+            entry.failure, entry.fallback = failure, call.fallback
+            entry.value = call.value if failure is None else None
             if kept:
                 entry.expires = call.clock() + rules.keep
                 self._ended.pop(name, None)

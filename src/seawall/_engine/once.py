@@ -67,6 +67,8 @@ async def run_once(call: Call, attempt: Attempt) -> Failure | None:
             SCOPE.reset(scope_token)
     except ValueError:
         pass  # The collector is closing an abandoned call, in some other context.
+    if attempt.expired:
+        error = await attempt.after_expiry(error)
     return conclude(call, attempt, value, error)
 
 
@@ -78,7 +80,7 @@ def conclude(
         error = misuse(refuse_generator(STREAM))
     elif error is None and call.contract is not None and _engine_checks(call, attempt):
         try:
-            value = call.contract.check(value)
+            value = call.checked(value)
         except BaseException as raised:
             error = raised
     if error is not None or attempt.expired:

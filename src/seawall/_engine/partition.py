@@ -24,7 +24,7 @@ from seawall._engine.threads import Threads
 from seawall._policy.breaker import CLOSED
 from seawall._policy.cells import cells_of
 from seawall._policy.counters import Counters
-from seawall._policy.faults import Failure, Fault
+from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.outcome import Status
 from seawall._policy.retry import RetryBucket
 from seawall._policy.routing import Router
@@ -120,8 +120,7 @@ class Partition:
 
     def _configure_locked(self, router: Router) -> None:
         settings = self.admission.settings = self.settings
-        held_open = "an override holds it open" if self.overridden.breaker == "open" else None
-        self.admission.shut = "this Seawall is closed" if self.core.closed else held_open
+        self.admission.shut = self.core.closed or self.overridden.breaker == "open"
         self.screens.configure(settings)
         self.retry_bucket.settings = (settings.retry or Retry()).budget
         router.configure(settings)
@@ -207,6 +206,14 @@ class Partition:
         events = self.core.events
         if events.listeners or "state" in details:
             events.emit(Event(kind=kind, dependency=self.name, **details))
+
+    def why_shut(self, call: Call) -> Failure | None:
+        """The refusal for `call` while admission is shut, unless it is let in all the same."""
+        if self.overridden.breaker == "open":
+            return refusal(Fault.OPEN, "an override holds it open")
+        if self.core.closed and not self.core.lets_finish(call):
+            return refusal(Fault.OPEN, "this Seawall is closed")
+        return None
 
     def stop_admitting(self) -> None:
         self.admission.update(self._configure_locked, now())

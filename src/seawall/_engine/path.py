@@ -29,7 +29,7 @@ from seawall._policy.outcome import Executed, Fallback
 def run(call: Call) -> Awaitable[None]:
     """Await this, then read the call's `result()` or `outcome()`. Raises only to cancel."""
     core = call.partition.core
-    if core.closed:
+    if core.closed and not core.lets_finish(call):
         raise RuntimeError("this Seawall is closed")
     if call.parent is not None or call.budget is not UNLIMITED:
         spending.inherit(call)
@@ -47,6 +47,7 @@ def run_blocking(call: Call) -> None:
 
 async def _keyed(call: Call) -> None:
     await call.partition.keys.run(call, _in_order)
+    _pass_up_fallback(call)  # A shared result has not been through the walls.
 
 
 async def _in_order(call: Call) -> None:
@@ -88,8 +89,12 @@ async def resume(call: Call, failure: Failure | None) -> None:
         call.failure = failure
         _count(call, failure)
         await _fall_back(call, failure)
+    _pass_up_fallback(call)
+
+
+def _pass_up_fallback(call: Call) -> None:
+    """An answer built on a degraded one is degraded too."""
     if call.fallback is not None:
-        # An answer built on a degraded one is degraded too.
         for trail in call.trails():
             trail.fallback = call.fallback
 

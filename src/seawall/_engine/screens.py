@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from seawall._config.dependency import DependencySettings
@@ -26,14 +27,18 @@ _LOOPING = frozenset((Fault.TOOL_ERROR, Fault.CALLER, Fault.INVALID_OUTPUT, Faul
 
 def input_fingerprint(call: Call, *, exact: bool = False) -> str | None:
     """Stands for the call's tenant, skill and input. None if the call shows no input."""
-    given = call.input
+    given, fn = call.input, call.fn
+    if isinstance(fn, partial) and call.options.input is NO_INPUT:
+        # Bound arguments tell two calls apart as well as any others.
+        given = {"args": [*fn.args, *call.args], "kwargs": fn.keywords | call.kwargs}
+        fn = fn.func
     if given is NO_INPUT:
         if not exact:
             return None
         given = None
     # Without a skill or a stated input, two functions with the same arguments are different work.
     named = call.options.skill is not None or call.options.input is not NO_INPUT
-    function = None if named or exact else getattr(call.fn, "__qualname__", None)
+    function = None if named or exact else getattr(fn, "__qualname__", None)
     who = fingerprint([call.tenant, call.skill, function], exact=True)
     return fingerprint([who, given], exact=exact)
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def inherit(call: Call) -> None:
     """Set the call's deadline from its budget and from the call that it is nested in."""
     budget, parent, now = call.budget, call.parent, call.clock()
-    limit = math.inf if parent is None or parent.call.partition.observing else parent.cut_at
+    limit = math.inf if parent is None else parent.deadline_inside
     if parent is not None and parent.call.partition is call.partition:
         # A second wrapper is no hop: it keeps no reserve, and the outer one's word on safety holds.
         call.deadline = min(limit, budget.less_reserve(budget.deadline, now))

@@ -11,7 +11,7 @@ from seawall._engine import path
 from seawall._engine.attempt import Attempt
 from seawall._engine.call import Call
 from seawall._engine.deadlines import deadlines_of
-from seawall._engine.execute import Empty, Opened, close_stream
+from seawall._engine.execute import Empty, Opened, close_stream, next_item
 from seawall._policy.faults import Failure, Fault
 
 
@@ -48,7 +48,7 @@ async def stream(make_call: Callable[[], Call]) -> AsyncGenerator[Any, None]:
             if reclaiming:
                 await asyncio.wait(reclaiming)
             else:
-                item = await attempt.step(_next_checked(attempt, source))
+                item = await attempt.step(next_item(attempt, source))
     except StopAsyncIteration:
         attempt.finish()
     except Failure:
@@ -58,17 +58,6 @@ async def stream(make_call: Callable[[], Call]) -> AsyncGenerator[Any, None]:
             await _close(attempt, source, Failure(Fault.CANCELLED, "the reader stopped"))
     call.failure = attempt.call.failure
     call.result()
-
-
-async def _next_checked(attempt: Attempt, source: AsyncIterator[Any]) -> Any:
-    item, contract = await anext(source), attempt.call.contract
-    try:
-        if attempt.expired:
-            raise attempt.timed_out()
-        return item if contract is None else contract.check(item)
-    except Failure:
-        await close_stream(source)
-        raise
 
 
 @contextmanager

@@ -25,7 +25,7 @@ class Trail:
         self.retried = False
 
     def source_of(self, error: BaseException) -> Call | None:
-        """The nested call that raised `error`, or the error it was raised from."""
+        """The outermost call that raised `error`, or the error it was raised from."""
         link: BaseException | None = error
         for _ in range(_MAX_CAUSES):
             if isinstance(link, BaseExceptionGroup):
@@ -33,7 +33,7 @@ class Trail:
                 return sources[0] if all(sources) else None
             if link is None:
                 break
-            for call in tuple(self.failed):
+            for call in reversed(tuple(self.failed)):
                 if call.raised is link:
                     return call
             link = link.__cause__

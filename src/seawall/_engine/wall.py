@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import os
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
+from contextvars import Token
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any, ParamSpec, Self, TypeVar, Unpack
 
@@ -13,7 +15,7 @@ from seawall._config.problems import nearest
 from seawall._config.reader import load_config, parse_config, validate
 from seawall._config.root import Config
 from seawall._engine.call import NO_OPTIONS
-from seawall._engine.context import SCOPE, Scope, checked_tenant, now, scoped
+from seawall._engine.context import SCOPE, Scope, checked_tenant, leave, now
 from seawall._engine.core import Core
 from seawall._engine.events import Listener
 from seawall._engine.gather import Branch, Gathered, gather
@@ -76,6 +78,9 @@ class Seawall:
         """A dependency's walls. A name that is not defined gets its own, from `[defaults]`."""
         return Dependency(self._core.partition(name))
 
+    #: Without this, `in` and `for` would ask for the dependencies 0, 1, 2 and so on.
+    __iter__ = None
+
     def guard(self, name: str, **options: Unpack[CallOptions]) -> Callable[[F], F]:
         """Put every call of a function or async generator behind a dependency's walls.
 
@@ -100,12 +105,12 @@ class Seawall:
         given = {"depth": depth, "fanout": fanout, "retries": retries, "reserve": reserve}
         # A caller that computes what is left of its own deadline may arrive below zero.
         spent = isinstance(seconds, int | float) and seconds < 0
-        given["seconds"] = 0 if spent else seconds
-        return _within(validate(BudgetLimits, given, source="budget"), None)
+        given["seconds"] = 0 if spent else None if seconds == math.inf else seconds
+        return _Within(validate(BudgetLimits, given, source="budget"), None)
 
     def tenant(self, name: str) -> AbstractContextManager[None]:
         """Make the guarded calls inside on behalf of a tenant."""
-        return _within(None, checked_tenant(name))
+        return _Within(None, checked_tenant(name))
 
     async def gather(
         self,
@@ -206,9 +211,23 @@ class Seawall:
         await self.aclose()
 
 
-@contextmanager
-def _within(limits: BudgetLimits | None, tenant: str | None) -> Iterator[None]:
-    outer = SCOPE.get()
-    budget = outer.budget if limits is None else outer.budget.narrowed(limits, now())
-    with scoped(Scope(budget, tenant or outer.tenant, outer.trail)):
-        yield
+class _Within:
+    """Not a `contextmanager`: one of those also decorates an async function, and does nothing."""
+
+    __slots__ = ("_limits", "_tenant", "_token")
+
+    def __init__(self, limits: BudgetLimits | None, tenant: str | None) -> None:
+        self._limits, self._tenant = limits, tenant
+        self._token: Token[Scope] | None = None
+
+    def __enter__(self) -> None:
+        if self._token is not None:
+            raise RuntimeError("this scope is in use: call wall.budget or wall.tenant again")
+        outer, limits = SCOPE.get(), self._limits
+        budget = outer.budget if limits is None else outer.budget.narrowed(limits, now())
+        self._token = SCOPE.set(Scope(budget, self._tenant or outer.tenant, outer.trail))
+
+    def __exit__(self, *exception: object) -> None:
+        token, self._token = self._token, None
+        if token is not None:
+            leave(token)

@@ -118,4 +118,8 @@ class RateLimited(Classified):
         super().__init__(*args, executed=executed)
         if isinstance(retry_after, int | float):
             retry_after = max(0.0, retry_after)
-        self.retry_after = None if retry_after is None else parse_duration(retry_after)
+        try:
+            self.retry_after: float | None = parse_duration(retry_after)
+        except ValueError:
+            # It is often a peer's header. Raising here would turn its throttle into a crash.
+            self.retry_after = None

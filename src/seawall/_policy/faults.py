@@ -94,7 +94,10 @@ class Failure(Exception):
         error: The exception that the caller should get, in place of one of Seawall's.
         value: What the peer sent, for a front that relays it; it becomes `Outcome.value`.
         status: Replaces the fault's status, as when a peer's Seawall refused the call.
+        origin: For a nested failure, the fault of the innermost call.
     """
+
+    origin: Fault | None = None
 
     def __init__(
         self,

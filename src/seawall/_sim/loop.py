@@ -6,6 +6,7 @@ import selectors
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Executor
+from contextlib import suppress
 from typing import Any, TypeVar, TypeVarTuple
 
 from seawall._engine.context import CLOCK
@@ -15,6 +16,8 @@ Ts = TypeVarTuple("Ts")
 
 #: Threads work in real time. Once the newest job is this old, they count as hung and time jumps.
 THREAD_PATIENCE = 1.0
+#: Before each jump, a hung thread that has just been let go gets this long to end.
+_GLANCE = 0.001
 
 
 class _JumpingSelector(selectors.DefaultSelector):
@@ -29,7 +32,7 @@ class _JumpingSelector(selectors.DefaultSelector):
             return super().select(timeout)
         real = time.monotonic()
         patience = max(self.jobs.values(), default=-THREAD_PATIENCE) + THREAD_PATIENCE - real
-        ready = super().select(min(timeout, max(0.0, patience)))
+        ready = super().select(min(timeout, max(_GLANCE if self.jobs else 0.0, patience)))
         if not ready:
             self.now += timeout
         elif patience > 0:
@@ -50,10 +53,21 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def run_in_executor(
         self, executor: Executor | None, func: Callable[[*Ts], T], *args: *Ts
     ) -> asyncio.Future[T]:
-        future = super().run_in_executor(executor, func, *args)
+        if executor is None:
+            future = super().run_in_executor(executor, func, *args)
+        else:
+            # A thread runs on when its caller has timed out, and still holds a slot.
+            job = executor.submit(func, *args)
+            future = asyncio.wrap_future(job, loop=self)
+            self._jumping.jobs[job] = time.monotonic()
+            job.add_done_callback(self._thread_ended)
         self._jumping.jobs[future] = time.monotonic()
         future.add_done_callback(self._jumping.jobs.pop)
         return future
+
+    def _thread_ended(self, job: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            self.call_soon_threadsafe(self._jumping.jobs.pop, job)
 
 
 def run_virtual(main: Coroutine[Any, Any, T], loop: VirtualLoop) -> T:

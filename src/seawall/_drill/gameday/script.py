@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 
 from seawall._config.dependency import DependencySettings
 from seawall._config.problems import ConfigError, Problem, nearest
-from seawall._config.reader import _expand, read_toml, validate
+from seawall._config.reader import expand_env, read_toml, validate
 from seawall._config.root import Config, name_fault
 from seawall._config.transport import Headers
 from seawall._config.values import Duration, PositiveCount, PositiveDuration, Section, Share
@@ -102,7 +102,7 @@ def load_script(config: Config, file: Path | None, duration: float | None = None
     """Raises ConfigError. A dependency or a branch with no sample gets a plain one."""
     source = "the drill" if file is None else str(file)
     problems: list[Problem] = []
-    data = {} if file is None else _expand(read_toml(file), (), problems)
+    data = {} if file is None else expand_env(read_toml(file), (), problems)
     if duration is not None:
         data["duration"] = duration
     rules = validate(DrillFile, data, source=source)
