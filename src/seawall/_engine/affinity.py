@@ -37,11 +37,13 @@ class Affinity:
         self._owners: OrderedDict[Name, Owner] = OrderedDict()
         self.shared: SharedOwners | None = None
 
-    def remember(self, tenant: str | None, kind: str, id_: str, owner: Owner) -> None:
-        """`kind` is "task", "context" or "session"."""
+    def remember(
+        self, tenant: str | None, kind: str, id_: str, owner: Owner, *, share: bool = True
+    ) -> None:
+        """`kind` is, say, "task" or "session". Without `share` it stays out of the store."""
         if not 0 < len(id_) <= MAX_ID_LENGTH:
             return
-        if self._keep((tenant, kind, id_), owner) != owner and self.shared is not None:
+        if self._keep((tenant, kind, id_), owner) != owner and share and self.shared is not None:
             self.shared.write((tenant, kind, id_), owner)
 
     async def stored(self) -> None:
