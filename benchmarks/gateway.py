@@ -225,7 +225,7 @@ class Bench:
         for _ in range(3):
             before = self.load(gateway, self.route("ok"), 8, 2)[1][99]
             with running(self.command(gateway, self.route("hung"), 512, 30), LOAD_CORE):
-                time.sleep(1)
+                time.sleep(2)
                 rounds.append((before, self.load(gateway, self.route("ok"), 8, 2)[1][99]))
             time.sleep(0.5)
         before, during = map(median, zip(*rounds, strict=True))

@@ -83,6 +83,9 @@ async def test_a_tenant_that_crashes_its_cell_never_spills_into_another():
         assert refusal(answers[-1]) == "circuit_open"
         assert state(await send(gw, headers=ACME)) == "COMPLETED"
         assert [job.headers["authorization"] for job in two.jobs] == ["two"]
+        asked = len(two.requests)
+        await pages(gw, 10, headers=RIVAL)
+        assert len(two.requests) == asked
 
 
 @pytest.mark.parametrize("script", [echo, hang])
@@ -97,6 +100,7 @@ async def test_a_tenant_that_moves_cell_still_reaches_its_tasks(script):
         await send(gw, headers=ACME)
         assert (await rpc(gw, "GetTask", headers=ACME, id=id))["result"]["id"] == id
         assert (one.started, two.started) == (1, 1)
+        assert id in ids_in(await pages(gw, 10, headers=ACME))
 
 
 async def test_two_gateways_on_one_store_agree_on_whose_task_it_is(tmp_path):

@@ -333,7 +333,7 @@ async def test_a_follow_up_that_is_lost_on_the_way_leaves_its_task_alone():
         peer.intercept = None
         await send({"type": "http.response.start", "status": 200})
 
-    async with a2a_peer(ask_back) as peer, gateway(agent(peer)) as gw:
+    async with a2a_peer(ask_back) as peer, gateway(agent(peer, idempotent=True)) as gw:
         id = (await send(gw))["id"]
         peer.intercept = drop_once
         assert "error" in await send(gw, taskId=id)

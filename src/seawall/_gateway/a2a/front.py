@@ -157,7 +157,7 @@ class A2aFront(Front):
             raise Failure(Fault.TIMEOUT, "the subscription ran out of time") from None
 
     async def _list(self, ask: Ask) -> None:
-        first, *others = agents = self._owners.candidates(ask)
+        first, *others = agents = await self._owners.to_list(ask)
         if others or ask.tenant is not None or self.app.contract_of(first.link):
             answer = await list_tasks(self._owners, ask, agents)
         else:

@@ -64,13 +64,18 @@ class Owners:
         return run.cancel_asked or (run.told and self.app.core.storage is not None)
 
     def remember(self, ask: Ask, agent: Agent, task_id: str | None, context_id: object) -> None:
-        affinity, owner = ask.route.partition.affinity, agent.link.owner
+        whole, owner, tenant = ask.route.partition, agent.link.owner, ask.tenant
+        affinity, settings = whole.affinity, whole.settings
+        # A write to the store costs more than the call. With one peer, there is nothing to tell.
+        share = tenant is not None or len(settings.peers) != 1 or settings.fallback is not None
         if task_id is not None:
-            affinity.remember(ask.tenant, "task", task_id, owner)
+            affinity.remember(tenant, "task", task_id, owner, share=share)
         if isinstance(context_id, str):
-            affinity.remember(ask.tenant, "context", context_id, owner)
-            if ask.tenant is not None:
+            affinity.remember(tenant, "context", context_id, owner, share=share)
+            if tenant is not None:
                 self._claim(ask, context_id)
+        if tenant is not None and whole.cells:
+            affinity.remember(tenant, "peer", owner.peer, owner)
 
     @property
     def must_store(self) -> bool:
@@ -83,25 +88,32 @@ class Owners:
         claim = Owner(ask.route.partition.name, str(ask.tenant))
         ask.route.partition.affinity.remember(None, "claim", context_id, claim)
 
-    def candidates(self, ask: Ask) -> list[Agent]:
-        """The peers that may have this caller's tasks: its cells', and their fallbacks'."""
+    def candidates(self, ask: Ask, *, every_cell: bool = False) -> list[Agent]:
+        """The peers of this caller's cells, then of their fallbacks. With no tenants, all cells."""
         links, seen = self.app.links, set[str]()
 
         def walk(whole: Partition) -> Iterator[Link]:
             seen.add(whole.name)
             own = cells_of(whole.configured, ask.tenant) if whole.cells else []
-            cells = [whole.cells[name] for name in own] + [
-                cell
-                for name, cell in whole.cells.items()
-                if name not in own and (ask.tenant is None or whole.configured.cell[name].draining)
-            ]
-            for part in cells or [whole]:
+            if every_cell or ask.tenant is None:
+                own += [name for name in whole.cells if name not in own]
+            parts = [whole.cells[name] for name in own] or [whole]
+            for part in parts:
                 yield from links.of_partition(part)
-            for part in cells or [whole]:
+            for part in parts:
                 if isinstance(target := part.settings.fallback, str) and target not in seen:
                     yield from walk(self.app.core.partition(target))
 
         return [self.agents[link] for link in walk(ask.route.partition)]
+
+    async def to_list(self, ask: Ask) -> list[Agent]:
+        """The candidates, and the peers of cells that the tenant has left tasks in."""
+        agents = self.candidates(ask)
+        others = [agent for agent in self.candidates(ask, every_cell=True) if agent not in agents]
+        for agent in others:
+            if await ask.route.partition.affinity.owner(ask.tenant, "peer", agent.link.owner.peer):
+                agents.append(agent)
+        return agents
 
     async def recorded(self, ask: Ask, kind: str, id: str) -> Agent | None:
         owner = await ask.route.partition.affinity.owner(ask.tenant, kind, id)

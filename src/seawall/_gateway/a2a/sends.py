@@ -48,6 +48,8 @@ async def send(owners: Owners, ask: Ask) -> None:
     key = _key_of(ask) if blocking and "metadata" in message else None
     about = Lazy(lambda: _input(ask))
     options = Options(key=key, input=about, peer=peer, front=True, streaming=not blocking)
+    if ask.task_id is not None:  # Its task has ended or been cancelled by the time it has failed.
+        options.idempotent = False
     work = _begin if not blocking else _block if key is None else _block_shared
     call = Call(partition, options, work, (owners, ask), {}, scope=scope)
     await path.run(call)
@@ -67,11 +69,8 @@ async def send(owners: Owners, ask: Ask) -> None:
 
 
 def _input(ask: Ask) -> Any:
-    """The message without what changes from send to send, in a form that can be sent again."""
-    parts = input_of({"parts": ask.message.get("parts")})
-    task = {"taskId": ask.task_id} if ask.task_id else {}
-    message = {"role": ask.message.get("role"), "parts": parts, **task}
-    return jsonrpc.loads(jsonrpc.dumps(message), exact=False)
+    """With numbers as Python's own, so that it has the same fingerprint as in the library."""
+    return jsonrpc.loads(jsonrpc.dumps(input_of(ask.message)), exact=False)
 
 
 def _key_of(ask: Ask) -> str | None:
