@@ -124,3 +124,23 @@ def test_a_fallback_that_cannot_run_is_reported():
     assert [str(event) for event in events] == [
         "d: fallback skipped: a blocking call cannot use an async function"
     ]
+
+
+async def test_a_fallback_that_fails_is_reported_without_its_text():
+    async def broken():
+        raise ValueError("MARKER")
+
+    wall, events = wall_with(idempotent=True, retry=False, fallback=broken), []
+    wall.listen(events.append)
+    assert isinstance((await wall["d"].attempt(fail)).error, ConnectionError)
+    assert list(map(str, events)) == ["d: fallback failed: d.fallback failed: ValueError"]
+
+
+async def test_an_interrupt_from_the_fallback_passes_through():
+    interrupt = type("GraphBubbleUp", (Exception,), {"__module__": "langgraph.errors"})
+
+    async def asks_a_person():
+        raise interrupt
+
+    with pytest.raises(interrupt):
+        await wall_with(idempotent=True, fallback=asks_a_person)["d"].attempt(fail)

@@ -127,3 +127,10 @@ async def test_the_timeout_of_an_observing_call_cuts_no_branch():
     wall = Seawall({"dependency": {"d": {"mode": "observe", "timeout": 1}}})
     gathered = await wall["d"].call(wall.gather, {"a": Backend(seconds=5)})
     assert gathered.values == {"a": "ok"}
+
+
+async def test_an_essential_branch_is_first_in_line_for_the_fan_out():
+    wall = Seawall({"defaults": {"delegation": True}})
+    three = branches(wall, fx=ok, hotels=ok, flights=ok)
+    gathered = await wall.gather(three, budget={"fanout": 2}, essential=["flights"])
+    assert list(gathered.values) == ["fx", "flights"]

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+import traceback
 
 import pytest
 
@@ -186,3 +187,8 @@ async def test_a_timed_out_thread_that_ends_is_seen_to_on_virtual_time():
 def test_a_wall_is_not_a_container():
     with pytest.raises(TypeError, match="not iterable"):
         list(Seawall())
+
+
+async def test_the_traceback_of_a_timeout_shows_where_the_function_waited():
+    out = await wall_with(timeout=1)["d"].attempt(hang)
+    assert "in hang" in "".join(traceback.format_exception(out.error))

@@ -100,7 +100,7 @@ class Admission:
         if refused is not None:
             return refused
         lane = call.budget.run if call.tenant is None else call.tenant
-        if not wait or self.settings.wait <= 0:
+        if not wait or self.settings.wait <= 0 or not self.settings.queue:
             return self._busy("no slot is free", now)
         if len(self.line.waiters) >= self.settings.queue:
             if (displaced := self.line.displaced_by(lane)) is None:
@@ -157,7 +157,8 @@ class Admission:
 
     def _busy(self, why: str, now: float, *, own: bool = False) -> Failure:
         again = self._estimate(len(self.line.waiters), now)
-        reason = f"{self.in_flight} calls are running and {why}"
+        running = "1 call is" if self.in_flight == 1 else f"{self.in_flight} calls are"
+        reason = f"{running} running and {why}"
         return refusal(
             Fault.BUSY, reason, min(again, self.settings.attempt_timeout), tenant_only=own
         )

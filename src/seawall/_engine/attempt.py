@@ -203,5 +203,7 @@ class Attempt:
             failure = Failure(Fault.TIMEOUT, f"the stream was silent for {self.idle:g} s")
         else:
             failure = self.timed_out()
+        if isinstance(error, asyncio.CancelledError):
+            failure.cut_by = error
         self.finish(failure)
         return failure

@@ -196,6 +196,8 @@ class Call:
         if self.raised is None:
             own = self.failure.error if self.failure else None
             self.raised = own if own is not None else error_of(**self._fields())
+            if self.failure is not None and self.failure.cut_by is not None:
+                self.raised.__cause__ = self.failure.cut_by
             for trail in self.trails():
                 trail.failed.append(self)
         return self.raised

@@ -96,7 +96,8 @@ async def gather(
     loop = asyncio.get_running_loop()
     tasks = {
         loop.create_task(_branch(name, fn, Scope(budget, outer.tenant, Trail()))): name
-        for name, fn in branches.items()
+        # Essential branches go first, so that the others cannot use up the fan-out before them.
+        for name, fn in sorted(branches.items(), key=lambda item: item[0] not in plan.essential)
     }
     outcomes: dict[str, Outcome[Any]] = {}
     pending = set(tasks)

@@ -7,7 +7,6 @@ one process still share the very same result.
 
 from __future__ import annotations
 
-import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -139,7 +138,7 @@ class Keys:
         with self._lock:
             del self._running[name]
             entry.shared = kept or fault not in (Fault.CANCELLED, Fault.CUT, Fault.CUT_SLOW)
-            entry.failure, entry.fallback = failure, call.fallback
+            entry.failure, entry.fallback = failure and _copy_of(failure), call.fallback
             entry.value = call.value if failure is None else None
             if kept:
                 entry.expires = call.clock() + rules.keep
@@ -183,8 +182,9 @@ def _conflicts(call: Call, arguments: str | None, first: str | None) -> bool:
 
 
 def _copy_of(failure: Failure) -> Failure:
+    """Without the traceback of a timeout, which would keep the first call's arguments alive."""
     duplicate = Failure(failure.fault)
-    duplicate.__dict__ = copy.copy(failure.__dict__)
+    duplicate.__dict__ = failure.__dict__ | {"cut_by": None}
     return duplicate
 
 

@@ -23,7 +23,8 @@ from seawall._engine.signal import drive
 from seawall._engine.verdicts import is_echo
 from seawall._policy.budget import UNLIMITED
 from seawall._policy.faults import Failure, Fault, refusal
-from seawall._policy.outcome import Executed, Fallback
+from seawall._policy.outcome import PLAIN_WORDS, Executed, Fallback
+from seawall._wire.exceptions import control_flow
 
 
 def run(call: Call) -> Awaitable[None]:
@@ -146,7 +147,7 @@ async def _fall_back(call: Call, failure: Failure) -> None:
     finally:
         call.attempts += other.attempts
     if other.failure is not None:
-        _worst_of(failure, other.failure)
+        _fallback_failed(call, failure, other, other.failure)
         return
     target = other.fallback.target if other.fallback else other.partition.dependency
     call.failure, call.value, call.peer, call.attempt = None, other.value, other.peer, other.attempt
@@ -154,3 +155,13 @@ async def _fall_back(call: Call, failure: Failure) -> None:
     with call.partition.admission.lock:
         call.partition.counters.fallbacks += 1
     call.partition.emit("fallback", status=failure.status, ref=target, tenant=call.tenant)
+
+
+def _fallback_failed(call: Call, first: Failure, other: Call, second: Failure) -> None:
+    if control_flow(second.error):
+        call.failure = _worst_of(second, first)
+        return
+    _worst_of(first, second)
+    # The caller hears of the first failure, so a broken fallback would go unseen.
+    reason = f"{other.partition.dependency} {PLAIN_WORDS[second.status]}: {second.reason}"
+    call.partition.warn_rarely("fallback", "failed", reason)

@@ -95,9 +95,11 @@ class Failure(Exception):
         value: What the peer sent, for a front that relays it; it becomes `Outcome.value`.
         status: Replaces the fault's status, as when a peer's Seawall refused the call.
         origin: For a nested failure, the fault of the innermost call.
+        cut_by: The deadline's cancel, whose traceback shows where the function was waiting.
     """
 
     origin: Fault | None = None
+    cut_by: BaseException | None = None
 
     def __init__(
         self,
