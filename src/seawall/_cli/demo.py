@@ -7,6 +7,7 @@ import gc
 import logging
 import math
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,8 +30,11 @@ _FRAME = 0.25
     show_default=True,
     help="How many times faster than real time the scenario runs.",
 )
+@click.option(
+    "--dashboard", is_flag=True, help="Show it in a browser, in real time, again and again."
+)
 @json_option
-def command(speed: float, as_json: bool) -> None:
+def command(speed: float, dashboard: bool, as_json: bool) -> None:
     """Watch an orchestrator survive a slow agent.
 
     It runs real A2A agents on loopback, and needs no key, network or config.
@@ -46,6 +50,13 @@ def command(speed: float, as_json: bool) -> None:
     with needs_extra("a2a"):
         from seawall._drill.demo import clock, orchestrator, view
 
+    if dashboard:
+        source = click.get_current_context().get_parameter_source("speed")
+        if as_json or source is not click.core.ParameterSource.DEFAULT:
+            raise click.UsageError("--dashboard goes with neither --json nor --speed")
+        with suppress(KeyboardInterrupt):
+            asyncio.run(_on_the_dashboard())
+        return
     if as_json:
         print_json({"speed": speed} | clock.run(_run(None), speed))
         return
@@ -70,17 +81,44 @@ async def _run(frame: float | None) -> dict[str, Any]:
         return demo.figures()
 
 
+async def _on_the_dashboard() -> None:
+    from seawall._config.gateway import Address
+    from seawall._console.server import served
+    from seawall._console.sources import CoreSource
+    from seawall._drill.demo.scenario import started
+    from seawall._engine.oncall.wiring import duty_of
+
+    async with started() as demo:
+        core = demo.walled.wall._core
+        duty_of(core).round = 2.0  # The whole story takes about a minute.
+        with served(CoreSource(core), Address("127.0.0.1", 0)) as url:
+            click.echo(f"Open {url}\nCtrl-C ends the demo.")
+            while True:
+                async with asyncio.TaskGroup() as tasks:
+                    await _tell(demo, tasks.create_task(demo.run()), _FRAME)
+                for past in (demo.walled.trips, demo.unwalled.trips, demo.breaker):
+                    past.clear()
+
+
 async def _show(demo: Demo, running: asyncio.Task[None], frame: float) -> None:
     from seawall._drill.demo import view
 
-    screen, phase = console(), None
+    screen = console()
     if screen.is_terminal and not screen.is_dumb_terminal:
         with Live(console=screen, auto_refresh=False) as live:
             while not running.done():
                 await asyncio.wait([running], timeout=frame)
                 live.update(view.live(demo), refresh=True)
-        return
+    else:
+        await _tell(demo, running, frame)
+
+
+async def _tell(demo: Demo, running: asyncio.Task[None], frame: float) -> None:
+    from seawall._drill.demo import view
+
+    phase = None
     while not running.done():
+        await asyncio.sleep(0)
         if phase != demo.phase:
-            screen.print(view.STORY[phase := demo.phase])
+            console().print(view.STORY[phase := demo.phase])
         await asyncio.wait([running], timeout=frame)

@@ -123,7 +123,7 @@ class _Tracing:
             _end(span, call, call.failure)
             return
         self._open[attempt] = span, call
-        if attempt.finished and self._open.pop(attempt, None):
+        if attempt.finished and self._open.pop(attempt, None) is not None:
             _end(span, call, attempt.call.failure)
 
     def _attempted(self, attempt: Attempt, failure: Failure | None, value: object) -> None:

@@ -21,7 +21,7 @@ export function row(name, part, isSelected) {
       "button.row",
       { "data-action": "select", "data-key": name, "aria-current": isSelected, tabindex: isSelected ? 0 : -1 },
       h(`b.mark.${part.state}`, name),
-      part.cause ? h(`span.toned.${part.state}`, part.state === "down" && "down: ", causeOf(part)) : h("span.soft", part.state),
+      part.cause ? h(`span.toned.${part.state}`, causeOf(part)) : h("span.soft", part.state),
       bar(part.in_flight / part.capacity, full ? "degraded" : "accent"),
       h("span.soft", `${part.in_flight}/${part.capacity} slots`),
       h("small.soft", figures.join(" · ")),

@@ -80,7 +80,7 @@ def _cause(part: Json) -> tuple[str, str]:
     if unwell := [peer for peer in peers if peer["concern"]]:
         concern = Counter(peer["concern"] for peer in unwell).most_common(1)[0][0]
         peer = next(peer for peer in unwell if peer["concern"] == concern)
-        which = f"{peer['url']} ({len(unwell)} of {len(peers)} peers)" if len(peers) > 1 else "it"
+        which = f"{len(unwell)} of {len(peers)} peers; {peer['url']}" if len(peers) > 1 else "it"
         return concern, f"{which} {_about(peer)}"
     if blamed.total() > allowed:
         cause, count = blamed.most_common(1)[0]
@@ -90,10 +90,10 @@ def _cause(part: Json) -> tuple[str, str]:
     if slowness := _slowness(part, is_full=busy > 0 or part["waiting"] > 0):
         return "slow", slowness
     if busy > allowed:
-        return "full", (
-            f"{busy:,} of {calls:,} calls were refused as busy {lately}, though it answers as "
-            "usual: this is a sizing fault"
-        )
+        refusals = f"{busy:,} of {calls:,} calls were refused as busy {lately}"
+        if (usual := quantile(recent["latency"], 0.5)) is None:
+            return "full", f"{refusals}, and none that it took has ended yet"
+        return "full", f"{refusals}, though it answers in about {span(usual)}: a sizing fault"
     if recent["errors"] > allowed and (refused := recent["faults"].get("open")):
         return "recovering", f"its breaker is closed again, after refusing {refused:,} {lately}"
     return "", ""
@@ -132,9 +132,9 @@ def _slowness(part: Json, *, is_full: bool) -> str:
         return ""
     age, tail = part["oldest"]["seconds"], quantile(before if known else whole, 0.99)
     if tail is None:
-        return f"no call has ended, and the oldest has run for {span(age)}" * (age > _STUCK)
+        return f"no call has ended, and the oldest has run for {span(age)}" if age > _STUCK else ""
     stuck = age > max(tail * _SLOWER, 1.0)
-    return f"a call has run for {span(age)}, and nearly all end within {span(tail)}" * stuck
+    return f"a call has run for {span(age)}, and nearly all end within {span(tail)}" if stuck else ""
 
 
 def _notes(part: Json) -> list[str]:
