@@ -49,6 +49,16 @@ async def test_only_a_trusted_proxy_names_the_tenant(stack, binding, trusted):
     assert (await client.attempt("hello")).ok is trusted.startswith("127")
 
 
+async def test_a_public_path_leads_to_nothing_else(stack):
+    agent = await served(stack, root=TENANTS)
+    answers = [
+        await agent.http.get(f"{agent.url}/{path}/tasks", headers={"a2a-version": "1.0"})
+        for path in (".well-known/rest", ".well-known/%2e%2e/rest", "rest")
+    ]
+    assert [answer.status_code for answer in answers] == [400, 401, 401]
+    assert "public_paths" in answers[0].text
+
+
 async def test_an_app_that_is_not_protected_serves_nobody(stack):
     agent = await served(stack, root=TENANTS, protect=False)
     with pytest.raises(InvalidRequestError, match="protect"):
@@ -141,6 +151,24 @@ async def test_a_key_runs_once_for_each_tenant(stack):
     assert agent.started == 2
     with pytest.raises(InvalidRequestError, match="other arguments"):
         await ask(client, "something else", tenant="acme", metadata=key)
+
+
+async def test_replicas_that_share_their_stores_run_a_key_once(stack, tmp_path):
+    root, tasks = TENANTS | {"store": f"sqlite:///{tmp_path}/seawall.db"}, InMemoryTaskStore()
+    one, two = [await served(stack, root=root, store=tasks) for _ in range(2)]
+    key = {"x-idempotency-key": "order-17"}
+    first = await ask(one.official(), tenant="acme", metadata=key)
+    again = await ask(two.official(), tenant="acme", metadata=key)
+    assert (again.id, one.started, two.started) == (first.id, 1, 0)
+
+
+async def test_an_answer_that_is_a_message_is_shared_too(stack):
+    async def script(job):
+        await job.queue.enqueue_event(job.message("no task needed"))
+
+    agent = await served(stack, script, announce=False)
+    first, again = [await ask(agent.official(), metadata={"x-idempotency-key": "k"}) for _ in "12"]
+    assert (again, agent.started) == (first, 1)
 
 
 async def test_a_retry_by_seawalls_client_runs_again(stack):

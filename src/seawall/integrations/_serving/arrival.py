@@ -6,7 +6,6 @@ from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from seawall._config.plan import BudgetLimits
 from seawall._engine import path
 from seawall._engine.call import Call, Options
 from seawall._engine.context import Scope, now
@@ -14,6 +13,7 @@ from seawall._engine.core import Core
 from seawall._engine.identity import identifier_of
 from seawall._engine.partition import Partition
 from seawall._policy.budget import UNLIMITED
+from seawall._policy.budget import Limits as AnyLimits
 from seawall._policy.faults import Fault, refusal
 from seawall._wire.a2a import IDEMPOTENCY_KEY
 from seawall._wire.budget import Limits, MalformedBudget, clamped, read_budget
@@ -80,15 +80,15 @@ def _key_in(metadata: Mapping[str, Any]) -> str | None:
     return key
 
 
-def _granted(partition: Partition, sent: Limits | None) -> BudgetLimits:
+def _granted(partition: Partition, sent: Limits | None) -> AnyLimits:
     """What was sent, filled in from the default and cut down to the ceilings."""
     serve, own = partition.core.config.serve, partition.settings.budget
     most = _over(serve.max_budget, serve.budget)
     # Each ceiling stands in where the other is silent, so that either may raise the default depth.
-    ceiling = clamped(_over(own, most), BudgetLimits.model_construct(**_over(most, own)._asdict()))
+    ceiling = clamped(_over(own, most), _over(most, own))
     return clamped(_over(sent or serve.budget, serve.budget), ceiling)
 
 
-def _over(upper: Limits | BudgetLimits, lower: Limits | BudgetLimits) -> Limits:
+def _over(upper: AnyLimits, lower: AnyLimits) -> Limits:
     pairs = ((getattr(upper, name), getattr(lower, name)) for name in Limits._fields)
     return Limits._make(below if above is None else above for above, below in pairs)

@@ -87,14 +87,18 @@ class Door(ABC):
 
     async def _identify(self, scope: Scope) -> str | None:
         identifier = identifier_of(self.core)
-        public = self.core.config.serve.public_paths
-        if not identifier.enabled or any(fnmatchcase(scope["path"], own) for own in public):
+        if not identifier.enabled or self._is_public(scope["path"]):
             return None
         pairs = (
             (name.decode("latin-1"), text.decode("latin-1")) for name, text in scope["headers"]
         )
         client = scope.get("client")
         return await identifier.tenant_of(joined(pairs), client[0] if client else None)
+
+    def _is_public(self, path: str) -> bool:
+        """An app that serves files resolves "..", which would lead out of a public folder."""
+        patterns = self.core.config.serve.public_paths
+        return ".." not in path and any(fnmatchcase(path, pattern) for pattern in patterns)
 
     @abstractmethod
     async def enter(self, visit: Visit, scope: Scope, receive: Receive, send: Send) -> None:
