@@ -17,8 +17,8 @@ timeout, and a fault from 300 s to 900 s of 1,500 s. The columns, each a median 
     during  the same, of the calls that arrived during the fault
 
 A baseline "takes a peer back" when `back` is at least half. The constants were tuned on seeds below
-200, so the default starts at 201. The pick is timed in CPU time, as the least of several rounds. The
-exit status is 1 if a target is missed.
+200, so the default starts at 201. The pick is timed in CPU time, as the least of several rounds.
+The exit status is 1 if a target is missed.
 """
 
 import argparse
