@@ -4,6 +4,7 @@ import pytest
 
 import seawall
 from seawall import Seawall
+from seawall._policy.faults import Failure, Fault
 from tests.engine.helpers import Backend, fail, hang, ok, start, wall_with
 
 pytestmark = pytest.mark.virtual
@@ -144,3 +145,14 @@ async def test_an_interrupt_from_the_fallback_passes_through():
 
     with pytest.raises(interrupt):
         await wall_with(idempotent=True, fallback=asks_a_person)["d"].attempt(fail)
+
+
+async def test_a_fallback_peer_that_asks_for_input_is_heard():
+    async def send():
+        if seawall.current().peer == A:
+            raise seawall.RateLimited(executed="no")
+        raise Failure(Fault.INTERRUPTED, "input is needed", value="task")
+
+    first = {"peers": [A], "retry": False, "fallback": "spare"}
+    out = await Seawall({"dependency": {"d": first, "spare": {"peers": [B]}}})["d"].attempt(send)
+    assert (out.status, out.value, out.peer) == ("interrupted", "task", B)

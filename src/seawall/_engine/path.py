@@ -158,8 +158,8 @@ async def _fall_back(call: Call, failure: Failure) -> None:
 
 
 def _fallback_failed(call: Call, first: Failure, other: Call, second: Failure) -> None:
-    if control_flow(second.error):
-        call.failure = _worst_of(second, first)
+    if second.fault is Fault.INTERRUPTED or control_flow(second.error):
+        call.failure, call.peer = _worst_of(second, first), other.peer
         return
     _worst_of(first, second)
     # The caller hears of the first failure, so a broken fallback would go unseen.
