@@ -165,7 +165,8 @@ def _why(name: str, part: Json) -> Iterator[RenderableType]:
 def _peers(peers: list[Json]) -> Iterator[RenderableType]:
     table = _table(("PEER", "STATE"), ("RUNNING", "LATENCY", "COST"), "BECAUSE")
     for peer in sorted(peers, key=lambda p: (not p["sick"], -p["cost"]))[:_MAX_PEERS]:
-        state = "doubted" if peer["doubt"] else "resting" if peer["resting"] else "in use"
+        state = "doubted" if peer["doubt"] else "resting" if peer["resting"] else ""
+        state = state or ("avoided" if peer["sick"] else "in use")
         factors = (
             f"{key} ×{_figure(value)}" for key, value in peer["factors"].items() if value >= 1.05
         )

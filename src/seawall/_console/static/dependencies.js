@@ -90,7 +90,7 @@ function charts({ history, capacity }) {
 function peers(part) {
   const standing = (peer) => {
     if (peer.breaker !== "closed") return h("span.mark.down", { title: peer.cause }, peer.breaker === "open" ? "ejected" : "probing");
-    const word = peer.doubt ? "doubted" : peer.resting ? "resting" : peer.sick && "costly";
+    const word = peer.doubt ? "doubted" : peer.resting ? "resting" : peer.sick && "avoided";
     return word ? h("span.mark.degraded", { title: peer.doubt }, word) : h("span.mark.healthy", "in use");
   };
   const factor = (peer, key) => {

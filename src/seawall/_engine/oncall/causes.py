@@ -106,6 +106,8 @@ def _about(peer: Json) -> str:
         return f"is rate limiting, and rests for another {span(peer['resting'])}"
     if peer["doubt"]:
         return f"is a last resort: {peer['doubt']}"
+    if peer["bad_calls"] and peer["concern"] != "poor_quality":
+        return f"was {peer['concern']} on each of its last {peer['bad_calls']} calls"
     if peer["concern"] == "poor_quality":
         return f"gives answers that score {peer['quality']:.2f} out of 1"
     if peer["concern"] == "throttled":
@@ -134,7 +136,9 @@ def _slowness(part: Json, *, is_full: bool) -> str:
     if tail is None:
         return f"no call has ended, and the oldest has run for {span(age)}" if age > _STUCK else ""
     stuck = age > max(tail * _SLOWER, 1.0)
-    return f"a call has run for {span(age)}, and nearly all end within {span(tail)}" if stuck else ""
+    return (
+        f"a call has run for {span(age)}, and nearly all end within {span(tail)}" if stuck else ""
+    )
 
 
 def _notes(part: Json) -> list[str]:

@@ -23,9 +23,9 @@ from seawall._engine.context import now
 from seawall._engine.events import Event
 from seawall._engine.oncall.counts import Json, calls_in, minus, plus
 from seawall._engine.oncall.lag import Lag
+from seawall._engine.oncall.sickness import Record, mark_sick
 from seawall._engine.status import PeerStatus, status_of
 from seawall._policy.alerts import ERRORS
-from seawall._policy.breaker import CLOSED
 from seawall._policy.counters import Histogram
 from seawall._policy.peer import Peer
 from seawall._store import new_token
@@ -52,6 +52,7 @@ class _Memory:
     def __init__(self) -> None:
         self.past: deque[tuple[float, Json]] = deque()
         self.peak_rate = 0.0
+        self.peers: dict[str, Record] = {}
         #: When each was last seen, oldest first, and how often it has been refused.
         self.tenants: dict[str, tuple[float, int]] = {}
         self.slow_skills: deque[str] = deque(maxlen=_MAX_SKILLS)
@@ -130,7 +131,7 @@ class Recorder:
             counts = _counts(partition, peers)
             running = [pair for peer in own for pair in islice(peer.running.items(), _LOOKED_AT)]
             waiting = [waiter.call.tenant for waiter in islice(admission.line.waiters, _LOOKED_AT)]
-        _mark_sick(peers, alerts.costlier)
+        memory.peers = mark_sick(peers, memory.peers, alerts.costlier)
         calls = [(at - began, *_labels(held, partition)) for held, began in running]
         for age, skill, _ in calls:
             if age >= _SLOW_CALL and skill not in memory.slow_skills:
@@ -203,14 +204,6 @@ def _of_peer(status: PeerStatus, peer: Peer, at: float) -> Json:
         "factors": dict(status.factors),
         "counts": counts,
     }
-
-
-def _mark_sick(peers: list[Json], costlier: float) -> None:
-    """A busy peer is not a sick one, so load is left out of the comparison."""
-    costs = [peer["cost"] / peer["factors"]["load"] for peer in peers]
-    best = min(costs)
-    for peer, cost in zip(peers, costs, strict=True):
-        peer["sick"] = peer["breaker"] != CLOSED or bool(peer["doubt"]) or cost >= best * costlier
 
 
 def _labels(attempt: Any, partition: Partition) -> tuple[str, str | None]:

@@ -1,0 +1,86 @@
+"""What being watched costs: for a call, and in the background as dependencies grow.
+
+Method: thread CPU time, the best of several runs. A call is one async function that yields once,
+on walls that differ only in what is attached. The background figures are for dependencies of three
+peers that have all had calls: a tick takes and packs a snapshot, a round judges an hour of history
+and packs it, and a scrape renders Prometheus's text.
+"""
+
+import asyncio
+import time
+
+from opentelemetry.sdk.metrics import MeterProvider
+from opentelemetry.sdk.trace import TracerProvider
+from prometheus_client import CollectorRegistry, generate_latest
+
+from seawall import Seawall
+from seawall._engine.oncall import watch
+from seawall._engine.oncall.merging import pack, unpack
+from seawall._engine.oncall.wiring import duty_of
+from seawall.integrations import otel, prometheus
+
+CALLS, RUNS = 5_000, 9
+
+
+async def work():
+    await asyncio.sleep(0)
+
+
+async def per_call():
+    walls = {name: Seawall() for name in ("plain", "metrics and on-call thread", "spans")}
+    prometheus.register(watched := walls["metrics and on-call thread"], CollectorRegistry())
+    otel.instrument(watched, spans=False, meter_provider=MeterProvider())
+    duty_of(watched._core).start()
+    otel.instrument(walls["spans"], metrics=False, tracer_provider=TracerProvider())
+    best = dict.fromkeys(walls, float("inf"))
+    for _ in range(RUNS):
+        for name, wall in walls.items():
+            call, began = wall["d"].call, time.thread_time()
+            for _ in range(CALLS):
+                await call(work)
+            best[name] = min(best[name], (time.thread_time() - began) / CALLS)
+    watched.close()
+    for name, seconds in best.items():
+        print(f"{name:28} {seconds * 1e6:6.1f} µs a call  {seconds / best['plain']:.2f}×")
+
+
+def milliseconds(job):
+    def once():
+        began = time.thread_time()
+        job()
+        return (time.thread_time() - began) * 1000
+
+    return min(once() for _ in range(3))
+
+
+async def background(count):
+    peers = [f"http://peer-{n}.test" for n in range(3)]
+    wall = Seawall({"dependency": {f"d{n}": {"peers": peers} for n in range(count)}})
+    prometheus.register(wall, registry := CollectorRegistry())
+    take, state, alerts = duty_of(wall._core).recorder.take, watch.blank(), wall._core.config.alerts
+    for _ in range(30):
+        for n in range(count):
+            await wall[f"d{n}"].call(work)
+        watch.advance(state, [take()], 120, alerts)
+    kept, snapshot = pack(state), pack(take())
+
+    def one_round():
+        watch.advance(state := unpack(kept), [unpack(snapshot)], 5, alerts)
+        pack(state)
+
+    print(
+        f"{count:5} dependencies: tick {milliseconds(lambda: pack(take())):6.1f} ms,"
+        f" round {milliseconds(one_round):6.1f} ms,"
+        f" scrape {milliseconds(lambda: generate_latest(registry)):6.1f} ms,"
+        f" snapshot {len(snapshot) / 1000:.1f} kB"
+    )
+
+
+async def main():
+    await per_call()
+    for count in (10, 100, 1000):
+        await background(count)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

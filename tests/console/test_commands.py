@@ -1,0 +1,190 @@
+"""status, why and override, through a real store."""
+
+import json
+import signal
+import subprocess
+import sys
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from tests.console.conftest import STORE, crash
+from tests.review.conftest import wait_until
+
+CONFIG = f"""{STORE}
+[dependency.search]
+tools = ["search_*"]
+slots = 4
+[dependency.agent]
+cell.a.peers = ["http://a.test"]
+cell.b.peers = ["http://b.test"]
+tenant.acme = {{ cells = "b", slots = 2 }}
+tenant.globex.cells = "b"
+tenant.initech.cells = "a"
+[plan.trip]
+essential = ["search"]
+"""
+FROZEN = """
+import asyncio, sys, seawall
+wall = seawall.Seawall.load(sys.argv[1])
+
+async def blocks():
+    sys.stdin.read()
+
+asyncio.run(wall["search"].options(skill="search_web").call(blocks))
+"""
+FORKED = """
+import os, sys, seawall
+wall = seawall.Seawall.load(sys.argv[1])
+child = os.fork()
+wall["search"].call_sync(str)
+sys.stdin.read()
+if child:
+    os.waitpid(child, 0)
+"""
+
+
+@contextmanager
+def python(*arguments):
+    pipe = subprocess.PIPE
+    with subprocess.Popen(
+        [sys.executable, *map(str, arguments)], stdin=pipe, stdout=pipe
+    ) as process:
+        try:
+            yield process
+        except BaseException:
+            process.kill()
+            raise
+
+
+def test_status_adds_up_processes_whose_loops_are_frozen(site):
+    site.path.write_text(CONFIG)
+    with ExitStack() as stack:
+        pids = [stack.enter_context(python("-c", FROZEN, site.path)).pid for _ in range(2)]
+        wait_until(lambda: len((site.json("status") or {}).get("warnings", ())) == 2)
+        part, shown = site.part("search"), site.run("why", "search").output
+        assert (part["in_flight"], part["capacity"]) == (2, 8)
+        assert all(f"pid {pid} has been blocked" in shown for pid in pids)
+        assert "(search_web)" in shown
+    assert "no running process" in site.run("status", status=1).output
+
+
+def test_a_forked_worker_publishes_as_itself(site):
+    site.path.write_text(CONFIG)
+    with python("-W", "ignore", "-c", FORKED, site.path):
+        wait_until(lambda: site.part("search").get("counts", {}).get("outcomes") == {"ok": 2})
+        assert len({process["pid"] for process in site.json("status")["processes"]}) == 2
+
+
+def test_watch_goes_on_until_interrupted(site):
+    site.wall(CONFIG)
+    with python("-m", "seawall", "status", "--watch", "--json", "--config", site.path) as watcher:
+        reports = [json.loads(watcher.stdout.readline()) for _ in range(2)]
+        watcher.send_signal(signal.SIGINT)
+    assert "search" in reports[1]["dependencies"]
+    assert watcher.returncode == 0
+
+
+def test_why_gives_cause_remedy_and_reach(site):
+    wall = site.wall(CONFIG)
+    for _ in range(6):
+        wall["search"].attempt_sync(crash)
+    wait_until(lambda: site.part("search").get("state") == "down")
+    shown = site.run("why", "search").output
+    for words in (
+        "search is down",
+        "5 failures",
+        "Call its owner",
+        "plan trip (essential)",
+        "Next probe",
+    ):
+        assert words in shown
+    assert "SECRET" not in shown
+    assert list(site.json("why")["dependencies"]) == ["search"]
+    assert list(site.json("why", "agent")["dependencies"]) == ["agent/a", "agent/b"]
+    assert site.run("status").output.splitlines()[1].split()[:2] == ["search", "down"]
+    assert "did you mean 'search'" in site.run("why", "serach", status=2).output
+
+
+def test_why_tenant_needs_only_the_config(site):
+    site.path.write_text(CONFIG.removeprefix(STORE))
+    [place] = site.json("why", "--tenant", "acme")["places"]
+    assert (place["name"], place["pinned"], place["shared_with"]) == ("agent/b", True, ["globex"])
+    assert "--admin" in site.run("status", status=2).output
+
+
+def test_why_tenant_names_those_lately_seen_as_text(site):
+    wall = site.wall(CONFIG + '[dependency.one]\ncell.only.peers = ["http://c.test"]')
+    with wall.tenant("evil\x1b[2J[red]\u202e"):
+        wall["one"].call_sync(lambda: wait_until(lambda: site.part("one/only").get("tenants")))
+    shown = site.run("why", "one", "--tenant", "acme").output
+    assert "acme is in one/only, by its hash" in shown
+    assert r"evil\u001b[2J[red]\u202e" in shown
+
+
+def test_an_override_reaches_every_process_and_is_audited(site):
+    walls = [site.wall(CONFIG), site.wall()]
+    site.run("override", "search", "--breaker", "open", "--slots", "9", "--reason", "INC-7")
+    walls.append(site.wall())
+    for wall in walls:
+        wait_until(lambda wall=wall: wall["search"].attempt_sync(str).status == "circuit_open")
+        wall.reload()
+        assert wall.status()["search"].slots == 9
+    wait_until(lambda: site.part("search").get("cause") == "override")
+    assert "INC-7" in site.run("status").output
+    site.run("override", "search", "--clear")
+    wait_until(lambda: all(wall["search"].attempt_sync(str).ok for wall in walls))
+    cleared, made = site.json("override", "--audit")
+    assert (cleared["action"], made["set"]) == ("override clear", {"breaker": "open", "slots": 9})
+    assert "INC-7" in site.run("override", "--audit").output
+
+
+def test_each_setting_expires_by_itself(site):
+    wall, events = site.wall(CONFIG), []
+    wall.listen(
+        lambda event: event.kind == "override" and events.append((event.state, event.reason))
+    )
+    site.run("override", "search", "--mode", "observe")
+    site.run("override", "search", "--slots", "9", "--for", "2s")
+    wait_until(lambda: ("ended", "slots = 9") in events)
+    assert (wall.status()["search"].slots, wall.status()["search"].mode) == (4, "observe")
+
+
+def test_a_cell_overrides_its_dependency_which_overrides_all(site):
+    wall = site.wall(CONFIG)
+    site.run("override", "agent/b", "--slots", "3")
+    site.run("override", "agent", "--slots", "5")
+    site.run("override", "*", "--mode", "observe")
+    wait_until(lambda: wall.status()["search"].mode == "observe")
+    wall["made later"].call_sync(str)
+    status = wall.status()
+    assert (status["agent/a"].slots, status["agent/b"].slots) == (5, 3)
+    assert status["agent/b"].mode == status["made later"].mode == "observe"
+
+
+def test_closing_a_breaker(site):
+    wall = site.wall(CONFIG)
+    for _ in range(6):
+        wall["search"].attempt_sync(crash)
+    site.run("override", "search", "--breaker", "closed")
+    wait_until(lambda: wall["search"].attempt_sync(str).ok)
+    assert {wall["search"].attempt_sync(crash).status for _ in range(10)} == {"failed"}
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        ("serach --slots 2", "did you mean 'search'"),
+        ("search --slots 0", "slots"),
+        ("search --slots 2 --for 8d", "7 days"),
+        ("search --slots 2 --for soon", "duration"),
+        ("search --slots 2 --clear", "or else clear"),
+        ("search --for 5m", "give breaker, slots or mode"),
+        ("* --breaker open", "one dependency at a time"),
+        ("--slots 2", "name the dependency"),
+    ],
+)
+def test_a_bad_override_changes_nothing(site, words, said):
+    site.path.write_text(CONFIG)
+    assert said in site.run("override", *words.split(), status=2).output
+    assert site.json("override") == site.json("override", "--audit") == []

@@ -1,0 +1,211 @@
+"""The dashboard in a real browser."""
+
+import re
+import signal
+import subprocess
+import sys
+import threading
+from contextlib import contextmanager
+from urllib.parse import urldefrag
+
+import httpx
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from seawall._cli.live import stored
+from seawall._config.gateway import Address
+from seawall._console.server import served
+from tests.console.conftest import STORE, TOKEN, crash, hold
+from tests.review.conftest import wait_until
+from tests.support.programs import require
+
+HOSTILE = '<img src=x onerror="window.hit=1"><script>window.hit=1</script>\'"'
+CONFIG = f"""{STORE}
+admin.token = "{TOKEN}"
+[dependency.hotels]
+peers = ["http://a.test/<b>", "http://b.test"]
+[dependency.parse]
+quarantine = true
+[dependency.search]
+slots = 4
+"""
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=require("chromium"))
+
+
+@pytest.fixture
+def page(browser):
+    errors = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", lambda error: errors.append(error))
+        page.on(
+            "console", lambda line: "Content Security" in line.text and errors.append(line.text)
+        )
+        page.on("request", lambda sent: "//127.0.0.1:" in sent.url or errors.append(sent.url))
+        yield page
+    assert not errors
+
+
+@contextmanager
+def dashboard(site):
+    with stored(site.path) as source, served(source, Address("127.0.0.1", 0)) as url:
+        yield url
+
+
+@contextmanager
+def command(*words):
+    """Runs until it has printed a link, which this gives; Ctrl-C must then end it quietly."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-m", "seawall", *map(str, words)], **pipes) as process:
+        try:
+            yield re.search(r"http\S+", process.stdout.readline())[0]
+            process.send_signal(signal.SIGINT)
+            assert (process.communicate(timeout=60)[1], process.returncode) == ("", 0)
+        finally:
+            process.kill()
+
+
+def test_it_follows_the_sickest_dependency_and_says_when_it_is_stale(site, page):
+    wall = site.wall(CONFIG)
+    with dashboard(site) as url:
+        page.goto(url)
+        expect(page.locator("#verdict")).to_have_text("3 idle")
+        expect(page.locator("#detail tbody")).to_contain_text("http://a.test/<b>")
+        for _ in range(6):
+            wall["search"].attempt_sync(crash)
+        expect(page.locator("#detail h2")).to_have_text("search")
+        expect(page.locator(".finding")).to_contain_text("Call its owner")
+        expect(page).to_have_title("1 down · Seawall")
+        expect(page.locator("path.line").first).to_have_attribute("d", re.compile(r"^M[\d.,L]+h0$"))
+        looks = set()
+        for scheme in ("light", "dark"):
+            page.emulate_media(color_scheme=scheme)
+            looks.add(page.evaluate("getComputedStyle(document.body).backgroundColor"))
+        assert len(looks) == 2
+    expect(page.locator("#offline")).to_contain_text("Not updating")
+
+
+def test_an_override_by_keyboard_alone(site, page):
+    wall, keys = site.wall(CONFIG), page.keyboard
+    with dashboard(site) as url:
+        page.goto(url)
+        expect(page.locator("#list button")).to_have_count(3)
+        for key in ("/", "ArrowDown", "ArrowDown", "ArrowDown"):
+            keys.press(key)
+        for _ in range(6):  # The list is sorted again, and the focus stays with its dependency.
+            wall["search"].attempt_sync(crash)
+        expect(page.locator("#list button").first).to_contain_text("failing")
+        expect(page.locator("#list button").first).to_be_focused()
+        keys.press("Tab")
+        keys.press("Enter")
+        keys.type("not the token\n")
+        expect(page.locator("#token-dialog .error")).to_contain_text("needs the admin token")
+        keys.press("Control+a")
+        keys.type(f"{TOKEN}\n")
+        expect(page.locator("#override-title")).to_have_text("Override search")
+        for key in ("Tab", "Tab", "9", "Enter"):
+            keys.press(key)
+        wait_until(lambda: wall.status()["search"].slots == 9)
+        expect(page.locator("#banners")).to_contain_text("search: slots = 9")
+        expect(page.locator("#audit")).to_contain_text("dashboard")
+        page.once("dialog", lambda question: question.accept())
+        page.get_by_role("button", name="Clear").click()
+        expect(page.locator("#banners")).to_be_empty()
+
+
+def test_hostile_text_stays_text_and_a_held_input_is_released(site, page):
+    wall, done = site.wall(CONFIG), threading.Event()
+    with wall.tenant(f"{HOSTILE}\u202e"):
+        hold(wall, "parse", f"PAYLOAD {HOSTILE}")
+
+    def call():
+        with wall.tenant(HOSTILE):
+            wall[HOSTILE].options(skill=f"skill {HOSTILE}").call_sync(done.wait, 60)
+
+    threading.Thread(target=call).start()
+    wall._core.partition("hotels").admission.router.peers[0].identity = HOSTILE
+    site.run("override", "search", "--slots", "2", "--reason", HOSTILE)
+    with dashboard(site) as url:
+        page.goto(f"{url}#token={TOKEN}")
+        for name, shown in (HOSTILE, f"skill {HOSTILE}"), ("hotels", HOSTILE):
+            page.locator("#list button", has_text=name).click()
+            expect(page.locator("#detail")).to_contain_text(shown)
+        done.set()
+        for where in ("#banners", "#audit"):
+            expect(page.locator(where)).to_contain_text(HOSTILE)
+        expect(page.locator("#review")).to_contain_text(HOSTILE + r"\u{202e}")
+        assert TOKEN not in page.url
+        for path in ("status", "review"):
+            assert "PAYLOAD" not in page.request.get(f"{url}api/{path}").text()
+        page.get_by_role("button", name="Open", exact=True).click()
+        expect(page.locator("#record")).to_contain_text("PAYLOAD <img src=x")
+        assert page.evaluate("[window.hit, document.images.length, document.scripts.length]") == [
+            None,
+            1,
+            1,
+        ]
+        page.once("dialog", lambda question: question.dismiss())
+        page.get_by_role("button", name="Replay").click()
+        expect(page.locator("#record-dialog .error")).to_contain_text("not idempotent")
+        page.get_by_role("button", name="Release").click()
+        expect(page.locator("#review")).to_contain_text("Nothing waits")
+    with wall.tenant(f"{HOSTILE}\u202e"):
+        wait_until(
+            lambda: wall["parse"].attempt_sync(crash, f"PAYLOAD {HOSTILE}").status == "failed"
+        )
+
+
+def test_another_site_can_neither_act_nor_read(site, page, hook):
+    site.wall(CONFIG)
+    script = """async ([url, token]) => {
+        const body = JSON.stringify({name: "search", breaker: "open"});
+        const headers = {authorization: `Bearer ${token}`};
+        const tries = await Promise.allSettled([
+            fetch(`${url}api/overrides`, {method: "POST", body, mode: "no-cors"}),
+            fetch(`${url}api/overrides`, {method: "POST", body, headers}),
+            fetch(`${url}api/status`),
+        ]);
+        return tries.slice(1).map((one) => one.status);
+    }"""
+    with dashboard(site) as url:
+        page.goto(f"{url}#token={TOKEN}")
+        page.goto(hook.url)
+        assert page.evaluate(script, [url, TOKEN]) == ["rejected", "rejected"]
+    assert site.json("override", "--audit") == []
+
+
+def test_the_command_makes_a_token_and_refuses_strange_hosts(site):
+    site.wall(STORE)
+    words = (
+        "dashboard",
+        "--listen",
+        "127.0.0.1:0",
+        "--allow-host",
+        "ops.test",
+        "--config",
+        site.path,
+    )
+    with command(*words) as link, httpx.Client(trust_env=False, timeout=30) as http:
+        url, fragment = urldefrag(link)
+        bearer = {"authorization": f"Bearer {fragment.removeprefix('token=')}"}
+        asked = ({}, bearer, bearer | {"host": "ops.test"}, bearer | {"host": "rebound.test"})
+        assert [http.get(f"{url}api/audit", headers=h).status_code for h in asked] == [
+            401,
+            200,
+            200,
+            421,
+        ]
+
+
+def test_the_demo_on_the_dashboard(page):
+    with command("demo", "--dashboard") as link:
+        page.goto(link)
+        expect(page.locator("#list b")).to_have_count(3)
+        expect(page.locator("#list")).to_contain_text(re.compile(r"[1-9]\d*/\d+ slots"))
+        expect(page.locator("#lock")).to_have_text("Lock actions")
