@@ -110,3 +110,16 @@ async def test_a_provider_hosted_tool_is_reported(walls):
     model.model = "gemini-2.5-flash"
     await adk_say(adk_runner(wall, LlmAgent(name="a", model=model, tools=[google_search])))
     assert unguarded(wall) == ["google_search"]
+
+
+async def test_a_subclass_that_calls_its_function_itself_is_reported(walls):
+    class Direct(FunctionTool):
+        async def run_async(self, *, args, tool_context):
+            return self.func(**args)
+
+    def needs(n: int) -> str:
+        return "ran"
+
+    wall = walls()
+    await drive_adk(wall, [Direct(where), needs], [[("where", {}), ("needs", {})]])
+    assert unguarded(wall) == ["where"]

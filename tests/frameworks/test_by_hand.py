@@ -3,6 +3,7 @@ import sqlite3
 import subprocess
 import sys
 import threading
+from datetime import date
 
 import pytest
 from anthropic.types import TextBlock, ToolUseBlock
@@ -144,3 +145,23 @@ for module in "pydantic_ai langchain openai_agents adk".split():
         sys.exit(module)
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+async def test_a_result_keeps_keys_that_json_has_no_form_for(run, walls):
+    def double(n):
+        return {date(2030, 1, n): 90, "lock": threading.Lock(), "raw": b"ok"}
+
+    [result] = await run(walls(), [chat()], [double])
+    assert json.loads(result["content"]) == {"2030-01-02": 90, "lock": "<lock>", "raw": "ok"}
+
+
+async def test_a_result_that_cannot_be_written_spoils_only_itself(run, walls):
+    def knot(n):
+        rope = []
+        rope.append(rope)
+        return rope
+
+    bad, good = await run(walls(), [chat("knot"), chat()], [knot, double])
+    told = json.loads(bad["content"])
+    assert (told["status"], told["executed"]) == ("invalid_output", "yes")
+    assert good["content"] == '{"twice":4}'

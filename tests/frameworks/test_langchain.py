@@ -12,6 +12,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import Command, interrupt
+from pydantic import TypeAdapter
 
 import seawall
 from seawall.integrations.langchain import Isolate
@@ -148,3 +149,51 @@ def test_tools_out_of_reach_are_reported(walls):
     wall, model = walls(), langchain_model([[("late", {})]], {})
     create_agent(model, [{"type": "web_search"}], middleware=[Isolate(wall), dynamic]).invoke(GO)
     assert unguarded(wall) == ["web_search", "late"]
+
+
+def tool_node(wall, tools, calls, config):
+    isolate = Isolate(wall)
+    node = ToolNode(tools, wrap_tool_call=isolate.wrap_tool_call)
+    graph = StateGraph(MessagesState).add_node("tools", node).add_edge(START, "tools").compile()
+    asked = [{"id": str(n), "name": name, "args": {}} for n, (name, _) in enumerate(calls)]
+    return graph.invoke({"messages": [AIMessage("", tool_calls=asked)]}, config)["messages"][1:]
+
+
+def agent(wall, tools, calls, config):
+    return langchain_agent(wall, tools, [calls], {}).invoke(GO, config)["messages"][2:-1]
+
+
+@pytest.mark.parametrize("run", [agent, tool_node])
+@pytest.mark.parametrize("limit", [None, 2], ids=["one line", "max_concurrency"])
+def test_under_invoke_the_last_call_of_a_turn_waits_only_if_the_user_says_so(walls, run, limit):
+    answered = threading.Event()
+
+    @tool(description="A tool")
+    def search() -> str:
+        overtaken = answered.wait(0.001 if limit else 30)
+        if not limit:
+            answered.set()  # Or a failure would take 50 waits.
+        return "overtaken" if overtaken else "first"
+
+    @tool(description="A tool")
+    def fast() -> str:
+        answered.set()
+        return "quick"
+
+    wall = walls(search={"slots": 4, "wait": 60})
+    calls = [*[("search", {})] * 50, ("fast", {})]
+    config = {"max_concurrency": limit} if limit else {}
+    results = [message.content for message in run(wall, [search, fast], calls, config)]
+    assert results[-1] == "quick"
+    assert set(results[:-1]) == {"overtaken"} if not limit else "first" in results
+
+
+async def test_a_tool_may_still_word_its_own_validation_errors(walls, invoke):
+    @tool(description="A tool")
+    def book(day: str) -> str:
+        return str(TypeAdapter(int).validate_python(day))
+
+    book.handle_validation_error = "give a number"
+    shown = {}
+    await invoke(langchain_agent(walls(), [book], [[("book", {"day": "x"})]], shown), GO)
+    assert list(shown.values()) == ["give a number"]

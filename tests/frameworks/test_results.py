@@ -6,6 +6,7 @@ import os
 import threading
 
 import httpx
+import pydantic
 import pytest
 
 import seawall
@@ -205,3 +206,26 @@ async def test_mcp_tools(framework, walls):
     assert wall.status()["shop"].breaker == "closed"
     assert wall.status()["dying"].breaker == "open"
     assert unguarded(wall) == []
+
+
+async def test_a_tools_stop_iteration_is_a_result(drive, walls):
+    def first_match() -> str:
+        return next(iter([]))
+
+    wall = walls()
+    [[failure]] = await drive(wall, [first_match], [[("first_match", {})]])
+    assert (failure["status"], failure["executed"]) == ("failed", "unknown")
+    [logged] = [event for event in wall.events if event.kind == "tool"]
+    assert __file__ in logged.reason
+
+
+async def test_a_write_whose_answer_does_not_validate_is_not_to_be_repeated(drive, walls):
+    class Receipt(pydantic.BaseModel):
+        amount: int
+
+    def pay(amount: int) -> str:
+        return str(Receipt(amount="SECRET"))
+
+    [[failure]] = await drive(walls(), [pay], [[("pay", {"amount": 1})]])
+    assert "SECRET" not in str(failure)
+    assert "Do not repeat it" in failure["detail"]

@@ -109,6 +109,8 @@ class _Run:
             result = await type(tool).run_async(guarded, args=args, tool_context=tool_context)
             if use.crashed:  # The tool's class has swallowed the exception, as MCP tools do.
                 return use.account()
+            if use.call is None and _is_an_answer(tool_context, result):
+                report_unguarded(use.core, tool.name, "its own run_async goes around ADK's")
         return use.with_note(result)
 
 
@@ -142,13 +144,25 @@ async def _or_account(use: ToolUse, call: Awaitable[Any]) -> Any:
         return use.account()
 
 
-def _read(context: ToolContext, result: Any, contract: Contract | None) -> Any:
+def _asks_a_person(context: ToolContext) -> bool:
     actions = context.actions
-    if result is None or actions.requested_tool_confirmations or actions.requested_auth_configs:
+    return bool(actions.requested_tool_confirmations or actions.requested_auth_configs)
+
+
+def _is_error(result: Any) -> bool:
+    return isinstance(result, dict) and bool(result.get("isError") or result.get("error"))
+
+
+def _is_an_answer(context: ToolContext, result: Any) -> bool:
+    return not (_asks_a_person(context) or _is_error(result))
+
+
+def _read(context: ToolContext, result: Any, contract: Contract | None) -> Any:
+    if result is None or _asks_a_person(context):
         return result  # No answer yet.
     if not isinstance(result, dict):
         return read_plain(result, contract)
-    if result.get("isError") or result.get("error"):
+    if _is_error(result):
         raise tool_error(result)
     is_mcp = "isError" in result and isinstance(result.get("content"), list)
     if contract is not None and contract.structured and is_mcp:

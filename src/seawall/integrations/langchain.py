@@ -6,6 +6,8 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from pydantic import ValidationError
+
 from seawall._content.contract import Contract
 from seawall._content.data import to_loose_json
 from seawall._engine.wall import Seawall
@@ -18,6 +20,8 @@ with needs_extra("langchain"):
     from langchain_core.messages import ToolMessage
     from langchain_core.tools import BaseTool, StructuredTool, Tool, ToolException
     from langgraph.types import Command
+
+    from seawall.integrations._langgraph_pools import make_room
 
 __all__ = ["Isolate"]
 
@@ -44,6 +48,7 @@ class Isolate(AgentMiddleware[Any, Any, Any]):
         return await handler(request)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: _Function) -> Any:
+        make_room(getattr(request.runtime, "config", None) or {})
         use, request = self._begin(request, _for_blocking)
         try:
             return self._reply(use, request, handler(request))
@@ -82,7 +87,8 @@ class Isolate(AgentMiddleware[Any, Any, Any]):
         return use, request.override(tool=copy)
 
     def _reply(self, use: ToolUse, request: ToolCallRequest, result: Any) -> Any:
-        if use.refused:  # `handle_tool_errors` has put its own words in place of ours.
+        # `handle_tool_errors` has put its own words in place of ours.
+        if use.refused or _is_taken_for_bad_arguments(use, request):
             return _failure_message(use, request)
         if use.call is None and getattr(result, "status", None) != "error":
             why = "it answered without passing the wall: list Isolate after other middleware"
@@ -98,6 +104,15 @@ def _is_ours(use: ToolUse, error: Exception) -> bool:
     if use.call is None or use.call.raised is not error:
         return use.refused
     return use.refused or use.crashed or isinstance(error, ToolException)
+
+
+def _is_taken_for_bad_arguments(use: ToolUse, request: ToolCallRequest) -> bool:
+    """LangGraph quotes a `ValidationError` from the tool's body, and tells the model to try again.
+
+    But the function has run by then, and what did not validate is most often the backend's answer.
+    """
+    asked_for = request.tool is not None and request.tool.handle_validation_error
+    return use.call is not None and isinstance(use.call.raised, ValidationError) and not asked_for
 
 
 def _failure_message(use: ToolUse, request: ToolCallRequest) -> ToolMessage:

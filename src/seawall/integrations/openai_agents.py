@@ -12,13 +12,13 @@ from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from seawall._content.contract import Contract
-from seawall._content.data import NOT_JSON, to_loose_json
+from seawall._content.data import NOT_JSON
 from seawall._engine.core import Core
 from seawall._engine.wall import Seawall
 from seawall._extras import needs_extra
 from seawall.integrations._tool_use import ToolUse, core_of, report_unguarded
 from seawall.integrations._tool_use.errors import is_tripwire
-from seawall.integrations._tool_use.results import read_blocks, read_plain, tool_error
+from seawall.integrations._tool_use.results import as_text, read_blocks, read_plain, tool_error
 
 with needs_extra("openai-agents"):
     from agents import AgentBase, CustomTool, FunctionTool, Handoff
@@ -214,8 +214,8 @@ def _guarded_custom(core: Core, tool: CustomTool) -> CustomTool:
         except Exception:
             if not (use.refused or use.crashed):
                 raise
-            return to_loose_json(use.account())
-        return result if use.note is None else to_loose_json(use.with_note(result))
+            return as_text(use.account())
+        return result if use.note is None else as_text(use.with_note(result))
 
     guarded = copy.copy(tool)
     guarded.on_invoke_tool = guard
@@ -240,4 +240,4 @@ def _is_left_to_us(tool: FunctionTool, context: ToolContext[Any], error: Excepti
 def _off_schema(context: ToolContext[Any], account: Any) -> str:
     """Flagged as the SDK flags its own error text, which no `output_type` has to fit."""
     vars(context)["_function_tool_default_failure_handled"] = True
-    return to_loose_json(account)
+    return as_text(account)

@@ -10,13 +10,20 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from seawall._content.data import NOT_JSON, to_loose_json
+from seawall._content.data import NOT_JSON
 from seawall._engine.core import Core
 from seawall._engine.kinds import ASYNC, kind_of
 from seawall._engine.threads import Threads
 from seawall._engine.wall import Seawall
 from seawall._policy.outcome import Executed, Outcome, Status
-from seawall.integrations._tool_use import ToolUse, core_of, is_generator, report_unguarded
+from seawall.integrations._tool_use import (
+    MAX_CALLS_IN_A_TURN,
+    ToolUse,
+    core_of,
+    is_generator,
+    report_unguarded,
+)
+from seawall.integrations._tool_use.results import as_text
 
 __all__ = ["run_tools", "run_tools_sync"]
 
@@ -24,7 +31,6 @@ _Function = Callable[..., Any]
 _Tools = Mapping[str, _Function] | Iterable[_Function]
 _Result = dict[str, Any]
 
-_MAX_CALLS = 1_024
 _MAX_NAME = 200
 _RESPONSES_TYPES = ("function_call", "custom_tool_call")
 
@@ -39,7 +45,7 @@ class _Request:
     arguments: Any
 
     def result(self, value: Any, *, failed: bool = False) -> _Result:
-        text = value if isinstance(value, str) else to_loose_json(value)
+        text = as_text(value)
         if self.shape == "tool_use":
             block = {"type": "tool_result", "tool_use_id": self.id, "content": text}
             return {**block, "is_error": True} if failed else block
@@ -76,7 +82,14 @@ class _Job:
             return self._failure(error)
 
     def _answer(self, value: Any) -> _Result:
-        return self.request.result(self.use.with_note(value))
+        try:
+            return self.request.result(self.use.with_note(value))
+        except NOT_JSON:  # It contains itself, say. The work is done, and so may its siblings' be.
+            name = self.request.name
+            outcome: Outcome[None] = Outcome(
+                status=Status.INVALID_OUTPUT, dependency=name, tool=name, executed=Executed.YES
+            )
+            return self.request.result(outcome.for_model(), failed=True)
 
     def _failure(self, error: Exception) -> _Result:
         if not (self.use.refused or self.use.crashed):
@@ -151,8 +164,8 @@ def _plan(
 ) -> list[_Job | _Result]:
     """Everything is read before anything runs, so that a malformed turn has no effects."""
     requests = list(_requests(core, calls))
-    if len(requests) > _MAX_CALLS:
-        raise ValueError(f"a turn may have {_MAX_CALLS} tool calls, and this has {len(requests)}")
+    if (count := len(requests)) > MAX_CALLS_IN_A_TURN:
+        raise ValueError(f"a turn may have {MAX_CALLS_IN_A_TURN} tool calls, and this has {count}")
     return [_step(core, request, tools) for request in requests]
 
 

@@ -1,5 +1,11 @@
 """What the agent-framework integrations share: one tool call from a model, behind its walls."""
 
-from seawall.integrations._tool_use.use import ToolUse, core_of, is_generator, report_unguarded
+from seawall.integrations._tool_use.use import (
+    MAX_CALLS_IN_A_TURN,
+    ToolUse,
+    core_of,
+    is_generator,
+    report_unguarded,
+)
 
-__all__ = ["ToolUse", "core_of", "is_generator", "report_unguarded"]
+__all__ = ["MAX_CALLS_IN_A_TURN", "ToolUse", "core_of", "is_generator", "report_unguarded"]

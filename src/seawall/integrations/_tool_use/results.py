@@ -6,9 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from seawall._config.output import Output
 from seawall._content.contract import Contract
-from seawall._content.data import NOT_JSON, from_json, to_json
+from seawall._content.data import NOT_JSON, from_json, to_json, to_loose_data, to_loose_json
 from seawall._engine.attempt import Attempt
 from seawall._policy.faults import Failure, Fault
 
@@ -22,6 +24,17 @@ _UNUSED = Contract(Output())
 def tool_error(result: Any) -> Failure:
     """The model gets `result` as it is. Only the loop guard counts it."""
     return Failure(Fault.TOOL_ERROR, "the tool reported an error", value=result)
+
+
+def as_text(value: Any) -> str:
+    """A result as the model reads it. Keys such as dates and UUIDs are kept, as text."""
+    if isinstance(value, str):
+        return value
+    with suppress(*NOT_JSON):
+        return to_json(value)
+    with suppress(*NOT_JSON):
+        value = to_jsonable_python(value, by_alias=True, fallback=to_loose_data)
+    return to_loose_json(value)
 
 
 def read_plain(value: Any, contract: Contract | None) -> Any:

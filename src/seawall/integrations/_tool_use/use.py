@@ -37,6 +37,7 @@ from seawall._wire.exceptions import control_flow
 from seawall.integrations._tool_use.errors import hidden_failure
 from seawall.integrations._tool_use.results import Reader, ResultCheck, read_plain
 
+MAX_CALLS_IN_A_TURN = 1_024
 _MAX_REPORTED = 1_000
 _MAX_NAME = 200
 
@@ -161,6 +162,10 @@ class ToolUse:
         failure = call.failure
         if failure is not None and failure.fault is Fault.TOOL_ERROR and failure.error is None:
             return failure.value
+        if failure is not None and isinstance(failure.error, StopIteration):
+            # A coroutine would swap it for an error that nobody knows as this tool's.
+            stop, failure.error = failure.error, RuntimeError("the tool raised StopIteration")
+            failure.error.with_traceback(stop.__traceback__).__cause__ = stop
         return call.result()
 
     @property

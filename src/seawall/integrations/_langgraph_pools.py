@@ -1,0 +1,47 @@
+"""Takes LangGraph's own queue out from in front of the walls.
+
+Under `invoke`, LangGraph hands a turn's tool calls to a pool of cores + 4 threads before any hook
+sees them, so a fast call would queue behind those that wait on a hung backend. These pools last for
+one run, and have no setting but the run's `max_concurrency`. Where the user has not set that, they
+get room for a whole turn, as an async run has. The walls still bound what really runs.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from langchain_core.runnables.config import ContextThreadPoolExecutor
+
+from seawall.integrations._tool_use import MAX_CALLS_IN_A_TURN
+
+
+def make_room(config: Mapping[str, Any]) -> None:
+    """Call this from a tool call's hook. Pools that are not where it looks stay as they are."""
+    if config.get("max_concurrency") is not None:
+        return
+    for find in (_pool_of_the_node, _pool_of_the_graph):
+        # RuntimeError: the pool has shut down, or the process can start no more threads.
+        with suppress(AttributeError, LookupError, TypeError, RuntimeError):
+            if isinstance(pool := find(config), ContextThreadPoolExecutor):
+                _widen(pool)
+
+
+def _pool_of_the_node(_: Mapping[str, Any]) -> object:
+    """A `ToolNode` that is given the whole turn. Its hooks run on its pool's threads."""
+    return vars(threading.current_thread())["_args"][0]()
+
+
+def _pool_of_the_graph(config: Mapping[str, Any]) -> object:
+    """`create_agent` makes each call a task of the graph."""
+    return config["configurable"]["__pregel_call"].keywords["submit"]().__self__.executor
+
+
+def _widen(pool: ContextThreadPoolExecutor) -> None:
+    if pool._max_workers < MAX_CALLS_IN_A_TURN:
+        pool._max_workers = MAX_CALLS_IN_A_TURN
+        # A pool starts a thread only when it is given a job, and each takes the oldest one.
+        for _ in range(min(pool._work_queue.qsize(), MAX_CALLS_IN_A_TURN)):
+            pool.submit(int)
