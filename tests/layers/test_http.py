@@ -335,3 +335,15 @@ def test_tls_settings_name_the_ca_and_the_client_certificate(tmp_path):
 def test_misuse_is_named(arguments, options, message):
     with pytest.raises(TypeError, match=message):
         client(*arguments, **options)
+
+
+@pytest.mark.parametrize("options", [{}, {"key": "order-17"}])
+def test_a_redirected_write_keeps_its_key(backend, options):
+    api = Api(httpx.Client, backend.url)
+    moved = "/ok?status=307&Location=/orders/ok"
+    assert api.http.post(moved, follow_redirects=True, extensions={"seawall": options}).is_success
+    first, second = backend.keys()
+    assert second == first == options.get("key", first)
+    api.http.post(moved, follow_redirects=True, extensions={"seawall": options})
+    assert len(backend.seen) == (2 if options else 4)
+    assert first not in backend.keys()[2:]

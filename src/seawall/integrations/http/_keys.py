@@ -5,6 +5,7 @@ key for a repeat of the first. So the first write carries the call's key and lat
 `KEY.3`. Each keeps its number on the call's next attempt, even if that skips an earlier write.
 """
 
+import hashlib
 import threading
 from collections import Counter, OrderedDict
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 from seawall._engine.attempt import Attempt
 from seawall._engine.call import Call
 from seawall._engine.context import ATTEMPT
+from seawall.integrations.http._request import READS
 
 #: The numbering is remembered for this many of the latest calls, and writes within each.
 MAX_CALLS = 10_000
@@ -51,6 +53,13 @@ def key_for(call: Call, request: Any) -> str:
         made[target] += 1
         number = writes.numbers.setdefault(write, len(writes.numbers) + 1)
     return key if number == 1 else f"{key}.{number}"
+
+
+def key_after_redirect(key: str | None, request: Any) -> str | None:
+    """The key itself holds the redirect, so the write that follows runs once under another."""
+    if key is None or request.method in READS:
+        return None
+    return hashlib.sha256(f"{key} {request.url}".encode(errors="replace")).hexdigest()
 
 
 def _keyed_attempt(call: Call) -> Attempt | None:

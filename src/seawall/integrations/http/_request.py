@@ -12,6 +12,7 @@ from seawall._engine.attempt import Attempt
 from seawall._engine.partition import Partition
 from seawall.integrations.http._library import library_of
 
+READS = frozenset(("GET", "HEAD", "OPTIONS"))
 #: Left on a request's extensions, which httpx copies to the redirects that follow from it.
 _FIRST_URL = "seawall.first_url"
 _CREDENTIALS = ("authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key")

@@ -14,16 +14,17 @@ from seawall._engine.handle import Dependency, with_options
 from seawall._engine.kinds import ASYNC, SYNC
 from seawall._engine.partition import Partition
 from seawall._wire.exceptions import failure_of_send
-from seawall.integrations.http._keys import key_for
+from seawall.integrations.http._keys import key_after_redirect, key_for
 from seawall.integrations.http._library import as_stream, library_of
 from seawall.integrations.http._pool import Pool
 from seawall.integrations.http._reply import Reply, response_of
-from seawall.integrations.http._request import Outgoing, in_memory
+from seawall.integrations.http._request import READS, Outgoing, in_memory
 from seawall.integrations.http._streams import AsyncHeld, SyncHeld, Watch, sync_failure
 
-_READS = frozenset(("GET", "HEAD", "OPTIONS"))
 #: A blocking socket gives up this long after the deadline, so that the wall reports it first.
 _SLACK = 0.05
+#: Left on a write's extensions, so that a 307 or 308 takes the same key to where it is done.
+_KEY = "seawall.key"
 
 if TYPE_CHECKING:
     _AnyTransport = Any  # It stands in for four unrelated base classes.
@@ -87,14 +88,14 @@ class Transport(_AnyTransport):  # type: ignore[misc]
     def _call(self, request: Any, send: Callable[[Outgoing], Any], kind: str) -> Call:
         partition = self._dependency._partition
         options = with_options(self._dependency._options, request.extensions.get("seawall", {}))
-        outgoing, reads = Outgoing.of(request, partition), request.method in _READS
+        outgoing, reads = Outgoing.of(request, partition), request.method in READS
         described = Lazy(lambda: [request.method, str(request.url), b"".join(request.stream)])
         idempotent = True if reads and options.idempotent is None else options.idempotent
         options = replace(
             options,
             front=True,
             peer=outgoing.pin,
-            key=None if outgoing.redirected else options.key,
+            key=key_after_redirect(options.key, request) if outgoing.redirected else options.key,
             input=described if in_memory(request) and options.input is NO_INPUT else options.input,
             idempotent=idempotent if in_memory(request) else False,
             streaming=options.key is None,
@@ -106,7 +107,8 @@ class Transport(_AnyTransport):  # type: ignore[misc]
 
         call = Call(partition, options, send_this, (request,), {}, kind, kind is SYNC)
         if "idempotency-key" not in request.headers and (options.key or not reads):
-            key = key_for(call, request)
+            key = request.extensions.get(_KEY) if outgoing.redirected else None
+            key = request.extensions[_KEY] = key or key_for(call, request)
             outgoing.key = key.encode("ascii", "backslashreplace").decode()
         return call
 
