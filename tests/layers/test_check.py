@@ -105,3 +105,14 @@ def test_a_bad_file_exits_2_with_file_key_and_cause(check, text, key, cause):
 
 def test_two_files_are_refused(check):
     assert check("", "a.toml", "--config", "b.toml").exit_code == 2
+
+
+def test_walls_for_a_servers_tools_share_its_vendor_limit(check):
+    walls = """
+    dependency.docs = { protocol = "mcp", command = "docs", slots = 8, vendor_limit = 10 }
+    dependency.crawl = { server = "docs", tools = "crawl_*", slots = %d }
+    """
+    assert check(walls % 2).exit_code == 0
+    result = check(walls % 3)
+    assert result.exit_code == 1
+    assert "11 calls can run where the vendor allows 10" in result.output

@@ -60,11 +60,12 @@ def failures(config: Config) -> Iterator[Problem]:
                 f"{load.calls} calls can run on a pool of {pool.size} ({load.sum}), so one slow "
                 "dependency can make the others queue; lower the slots or enlarge the pool",
             )
-    # Cells that have credentials of their own have a quota of their own.
+    # Cells that have credentials of their own have a quota of their own. Walls for an MCP server's
+    # tools draw on that server's.
     accounts: dict[Hashable, _Parts] = defaultdict(dict)
     for at, settings in partitions_of(config.dependency).items():
         if settings.vendor_limit is not None:
-            accounts[at[0], frozenset(_credentials(settings))][at] = settings
+            accounts[settings.server or at[0], frozenset(_credentials(settings))][at] = settings
     for parts in accounts.values():
         limit = min(settings.vendor_limit or 0 for settings in parts.values())
         load = _load(parts, config.fleet.instances or 1)
