@@ -178,3 +178,15 @@ def test_the_pytest_fixture(tmp_path, monkeypatch):
     command = [sys.executable, "-m", "pytest", "-p", "pytest_seawall"]
     ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert "3 passed" in ran.stdout
+
+
+def test_a_tools_name_stands_for_its_dependency():
+    wall = walled(tools="search_*")
+    with Faults(wall) as faults:
+        faults.timeout("search_x")
+        assert run(wall["search"].attempt(answer)).status == "timeout"
+
+
+def test_an_error_class_that_needs_arguments_is_refused_at_once():
+    with pytest.raises(TypeError, match="UnicodeDecodeError needs arguments"):
+        Faults(walled()).error("search", UnicodeDecodeError)

@@ -89,6 +89,11 @@ class Faults:
         kind = error if isinstance(error, type) else type(error)
         if error is not None and not issubclass(kind, Exception):
             raise TypeError("`error` is an exception or an exception's class")
+        if isinstance(error, type):
+            try:
+                error()
+            except TypeError:
+                raise TypeError(f"{kind.__name__} needs arguments: pass an instance") from None
         self._inject(name, Injected(Kind.ERROR, value=error), aim)
 
     def throttle(
@@ -143,7 +148,8 @@ class Faults:
         known = {partition.name: partition for partition in self._core.partitions()}
         if name in known:
             return known[name]
-        if hint := nearest(name, known):
+        is_tool = self._core.config.dependency_of_tool(name) is not None
+        if not is_tool and (hint := nearest(name, known)):
             raise ValueError(f"no dependency is named {name!r}{hint} (wall[{name!r}] makes one)")
         return self._core.partition_of_tool(name)
 
