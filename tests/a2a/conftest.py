@@ -32,6 +32,19 @@ class Rig:
     async def drained(self, *peers):
         await until(lambda: not self.status.in_flight and not any(p.running for p in peers))
 
+    async def cut_short(self, peer, call):
+        """What `call(seconds)` gives, once it has had time enough to start a task on `peer`.
+
+        On a loaded machine a short limit may strike before the message has left.
+        """
+        before = peer.started
+        for seconds in (0.15, 1, 5, 25):
+            result = await call(seconds)
+            await self.drained(peer)
+            if peer.started > before:
+                return result
+        raise AssertionError("no message reached the peer")
+
 
 @pytest.fixture
 async def rig():

@@ -19,6 +19,7 @@ import seawall
 from tests.support.a2a import GRPC, respond
 
 PEM = serialization.Encoding.PEM
+ELSEWHERE = "https://127.0.0.1:1/"
 
 
 def public_pem(key):
@@ -131,7 +132,7 @@ async def test_a_card_that_fails_is_refused_and_another_peer_serves(rig, key, tr
 
 async def test_replicas_may_share_a_card_that_names_an_alias(rig, key, trust):
     peer = await rig.peer()
-    peer.card.supported_interfaces[0].url = "https://127.0.0.1:1/"
+    peer.card.supported_interfaces[0].url = ELSEWHERE
     sign(peer, key)
     client = rig.client(peer, card=trust | {"aliases": "https://127.0.0.1:1"})
     assert (await client.attempt("hello")).ok
@@ -181,3 +182,17 @@ async def test_tls_with_an_own_ca_and_a_client_certificate(rig, binding, key, tm
     )
     assert (await rig.client(peer, retry=False).attempt("hello")).executed == "no"
     assert (await rig.client(peer, tls={"ca": cert, "cert": cert, "key": secret}).attempt("x")).ok
+
+
+async def test_a_copied_card_gets_no_identity_and_is_not_kept(rig, key, trust):
+    peer = await rig.peer()
+    own, peer.card.supported_interfaces[0].url = peer.card.supported_interfaces[0].url, ELSEWHERE
+    del peer.card.supported_interfaces[1:]
+    sign(peer, key)
+    client = rig.client(peer, card=trust, retry=False)
+    assert "another address" in (await client.attempt("hello")).reason
+    assert rig.status.peers[0].identity is None
+    peer.card.supported_interfaces[0].url = own
+    sign(peer, key)
+    assert (await client.attempt("hello")).ok
+    assert rig.status.peers[0].identity.endswith(":scripted")

@@ -94,9 +94,8 @@ async def test_a_peer_that_speaks_only_0_3(rig):
     client = rig.client(peer)
     assert (await client.call("old")).text.raw == "old"
     peer.script = hang
-    assert (await client.options(timeout=0.2).attempt("old")).status == "timeout"
-    await rig.drained(peer)
-    assert peer.cancelled == 1
+    out = await rig.cut_short(peer, lambda seconds: client.options(timeout=seconds).attempt("old"))
+    assert (out.status, peer.cancelled) == ("timeout", 1)
 
 
 async def test_budget_key_headers_and_trace_reach_the_peer(rig, binding):

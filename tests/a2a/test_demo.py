@@ -1,8 +1,10 @@
 """`seawall demo` and the example, run as a user would."""
 
+import asyncio
 import json
 import subprocess
 import sys
+import time
 from importlib.resources import files
 from pathlib import Path
 
@@ -12,7 +14,8 @@ from rich.console import Console
 
 from seawall import Seawall
 from seawall._cli.main import main
-from seawall._drill.demo import orchestrator, scenario, view
+from seawall._drill.demo import clock, orchestrator, scenario, view
+from seawall._engine.context import now
 
 
 def run(*arguments, folder):
@@ -36,6 +39,9 @@ def test_with_walls_trips_survive_and_without_they_collapse(tmp_path):
     fault, hotels, breaker = walled["fault"], walled["hotels_agent"], walled["hotels_breaker"]
     assert fault["with_flights_and_fx_in_budget"] == fault["trips"] == 144
     assert fault["with_note_about_hotels"] == fault["trips"]
+    for name in ("flights", "fx"):  # On the demo's clock, which other load does not move.
+        assert fault["p99_s"][name] <= 1.2 * walled["before"]["p99_s"][name]
+        assert unwalled["fault"]["p99_s"][name] > 3 * unwalled["before"]["p99_s"][name]
     assert (hotels["most_running"], hotels["left_running"]) == (8, 0)
     assert hotels["cancelled"] >= 8
     assert (breaker["changes"][0]["state"], breaker["at_end"]) == ("open", "closed")
@@ -43,6 +49,7 @@ def test_with_walls_trips_survive_and_without_they_collapse(tmp_path):
     assert unwalled["fault"]["failed"] > unwalled["fault"]["trips"] / 3
     assert unwalled["hotels_agent"]["most_running"] > 32
     assert (done.stderr, list(tmp_path.iterdir())) == ("", [])
+    assert figures["clock"] == "waits_and_cpu"
     assert "0 of 144" in on_screen(view.summary(figures))
 
 
@@ -50,6 +57,7 @@ async def test_the_live_view_fits_a_small_terminal():
     async with scenario.started() as demo:
         shown = on_screen(view.introduction(4)) + on_screen(view.live(demo))
     assert "4× faster" in shown
+    assert "CPU time" in shown
     assert "hotels breaker: closed" in shown
     assert len(shown.splitlines()) < 24
 
@@ -57,6 +65,20 @@ async def test_the_live_view_fits_a_small_terminal():
 def test_the_orchestrators_config_works_as_it_is():
     with Seawall.load(str(files("seawall._drill.demo") / "travel.toml")) as wall:
         assert list(orchestrator.connect(wall)) == list(wall.status())
+        assert not wall._core.config.defaults.idempotent  # A booking agent may be added to it.
+
+
+def test_the_clock_counts_waits_in_full_and_not_the_time_without_a_core():
+    async def measure():
+        started = now()
+        await asyncio.sleep(2)
+        waited = now()
+        time.sleep(0.3)
+        return waited - started, now() - waited
+
+    waited, descheduled = clock.run(measure(), 20)
+    assert 2 <= waited < 2.25
+    assert descheduled < 0.25
 
 
 def test_a_bad_speed_is_a_usage_error():

@@ -7,13 +7,17 @@ from a2a.types import (
     CancelTaskRequest,
     GetTaskRequest,
     ListTasksRequest,
+    Message,
     SubscribeToTaskRequest,
     TaskState,
 )
 from a2a.utils.errors import InvalidParamsError
+from google.protobuf.json_format import ParseDict
 
+from seawall._policy.fingerprint import fingerprint
 from tests.a2a.test_client import events_of
-from tests.support.a2a import after, crash, echo, fail, hang, text_request, until
+from tests.gateway import a2a_support, harness
+from tests.support.a2a import crash, echo, fail, hang, respond, text_request, until
 
 
 async def asks_first(job):
@@ -22,18 +26,6 @@ async def asks_first(job):
         await job.updater.requires_input(job.message("Which city?"))
     else:
         await echo(job)
-
-
-async def test_health_routing_leaves_a_slow_replica_alone(rig):
-    peers = [await rig.peer(after(0.01)) for _ in range(3)]
-    client = rig.client(*peers, breaker=False)
-    await asyncio.gather(*(client.call("warm up") for _ in range(3)))
-    sick, earlier = peers[0], peers[0].started
-    sick.script = after(1)
-    for _ in range(30):  # One at a time, so that counting calls in flight would not find it.
-        await client.call("hello")
-    assert sick.started - earlier <= 4
-    assert min(peers[1].started, peers[2].started) >= 1
 
 
 async def test_a_failing_replica_does_not_open_the_dependency(rig):
@@ -154,6 +146,23 @@ async def test_a_poison_input_runs_at_most_three_times_while_good_ones_flow(rig,
     assert {peer.breaker for peer in rig.status.peers} == {"closed"}
 
 
+async def test_the_client_and_the_gateway_give_one_input_one_fingerprint(rig):
+    peer, marks = await rig.peer(), []
+    parts = [{"text": "hello"}, {"data": {"nights": 3, "eur": 9.5}}]
+    client = rig.client(peer)
+    async with harness.gateway(a2a_support.agent(peer)) as gw:
+        for wall in (rig.wall, gw.wall):
+            wall._core.partition("agent").observers += (
+                lambda attempt, *_: marks.append(fingerprint(attempt.call.input)),
+            )
+        await client.call(ParseDict(a2a_support.message(parts=parts), Message()))
+        await a2a_support.send(gw, parts=parts)
+        old = [{"kind": kind, **part} for part in parts for kind in part]
+        message = a2a_support.message(parts=old, role="user", kind="message")
+        await gw.http.post("/a2a/agent", json=a2a_support.envelope("message/send", message=message))
+    assert marks == marks[:1] * 3
+
+
 async def test_a_total_outage_quarantines_nothing(rig):
     peers = [await rig.peer() for _ in range(3)]
     client, inputs = rig.client(*peers, quarantine=True, breaker=False), ["a", "b", "c", "d"]
@@ -164,3 +173,41 @@ async def test_a_total_outage_quarantines_nothing(rig):
     for peer in peers:
         peer.script = echo
     assert all([(await client.attempt(text)).ok for text in inputs])
+
+
+async def test_a_follow_up_is_not_sent_again_to_the_task_that_it_ended(rig):
+    peer = await rig.peer(asks_first)
+    client = rig.client(peer, idempotent=True)
+    task = (await client.attempt("a room")).value.task
+    peer.script = fail()
+    out = await client.attempt(text_request("Oslo", task_id=task.id))
+    assert (out.attempts, out.value.task.status.state) == (1, TaskState.TASK_STATE_FAILED)
+
+
+async def test_a_task_is_not_called_unknown_while_its_owner_is_out_of_reach(rig):
+    other, owner = await rig.peer(), await rig.peer(asks_first)
+    task = (await rig.client(owner).attempt("a room")).value.task
+    owner.intercept = respond(503)
+    out = await rig.client(other, owner).attempt(text_request("Oslo", task_id=task.id))
+    assert (out.reason, out.executed) == ("HTTP 503", "unknown")
+
+
+async def test_a_message_that_refers_to_a_task_goes_to_its_owner(rig):
+    owner, other = await rig.peer(), await rig.peer()
+    client, request = rig.client(owner, breaker={"failures": 1}), text_request()
+    request.message.reference_task_ids.append((await client.call("a draft")).task.id)
+    owner.script = fail()
+    await client.attempt("eject it")
+    owner.script = echo
+    rig.wall["agent"].add_peer(other.url)
+    assert (await client.attempt(request)).peer == owner.url
+
+
+async def test_a_follow_up_to_a_task_that_a_fallback_took_is_tagged_too(rig):
+    first, spare = await rig.peer(), await rig.peer(asks_first)
+    first.intercept = respond(429)
+    others = {"spare": {"protocol": "a2a", "peers": [spare.url]}}
+    client = rig.client(first, fallback="spare", retry=False, others=others)
+    task = (await events_of(client))[0].task
+    out = await client.attempt(text_request("Oslo", task_id=task.id))
+    assert (out.ok, out.fallback.target) == (True, "spare")

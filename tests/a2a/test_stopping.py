@@ -5,6 +5,8 @@ import random
 from contextlib import aclosing
 
 import pytest
+from a2a.client import ClientCallContext
+from a2a.client.errors import A2AClientTimeoutError
 from a2a.types import CancelTaskRequest, GetTaskRequest, TaskState
 
 import seawall
@@ -20,6 +22,23 @@ async def warm(rig, peer, **settings):
     await client.options(timeout=60).call("warm up")
     peer.script, peer.announce = script, announce
     return client
+
+
+def when(go):
+    async def script(job):
+        await go.wait()
+        await echo(job)
+
+    return script
+
+
+def names_itself_late(speak):
+    async def script(job):
+        await speak.wait()
+        await job.announce()
+        await hang(job)
+
+    return script
 
 
 def drops_streams(peer):
@@ -40,9 +59,12 @@ def drops_streams(peer):
 async def test_the_deadline_cancels_the_remote_task(rig, binding, how):
     peer = await rig.peer(hang, bindings=[binding], streaming=how != "polled")
     client = await warm(rig, peer)
-    with rig.wall.budget(seconds=0.3), pytest.raises(seawall.DeadlineExceeded):
-        await (events_of(client) if how == "stream" else client.call("hello"))
-    await rig.drained(peer)
+
+    async def call(seconds):
+        with rig.wall.budget(seconds=seconds), pytest.raises(seawall.DeadlineExceeded):
+            await (events_of(client) if how == "stream" else client.call("hello"))
+
+    await rig.cut_short(peer, call)
     assert peer.cancelled == 1
 
 
@@ -69,13 +91,7 @@ async def test_leaving_a_stream_cancels_its_task(rig):
 
 async def test_a_task_that_names_itself_late_keeps_its_slot_and_is_then_cancelled(rig, binding):
     speak = asyncio.Event()
-
-    async def late(job):
-        await speak.wait()
-        await job.announce()
-        await hang(job)
-
-    peer = await rig.peer(late, bindings=[binding], announce=False)
+    peer = await rig.peer(names_itself_late(speak), bindings=[binding], announce=False)
     client = await warm(rig, peer, slots=1, wait=0)
     caller = asyncio.create_task(client.call("hello"))
     await until(lambda: peer.running)
@@ -103,11 +119,10 @@ async def test_the_grace_bounds_a_cancel_that_is_never_confirmed(rig):
 
 async def test_a_stuck_task_behind_a_dropped_stream_times_out_and_is_cancelled(rig):
     peer = await rig.peer(hang)
-    client = await warm(rig, peer, timeout=0.5)
+    client = await warm(rig, peer)
     peer.intercept = drops_streams(peer)
-    assert (await client.attempt("hello")).status == "timeout"
-    await rig.drained(peer)
-    assert peer.cancelled == 1
+    out = await rig.cut_short(peer, lambda seconds: client.options(timeout=seconds).attempt("hi"))
+    assert (out.status, peer.cancelled) == ("timeout", 1)
 
 
 async def test_a_dropped_stream_loses_no_result(rig):
@@ -121,21 +136,19 @@ async def test_a_dropped_stream_loses_no_result(rig):
 
 async def test_a_silent_stream_meets_the_idle_timeout(rig):
     peer = await rig.peer(hang)
-    with pytest.raises(seawall.DeadlineExceeded, match="silent"):
-        await events_of(rig.client(peer, idle_timeout=0.3))
-    await rig.drained(peer)
+
+    async def call(seconds):
+        with pytest.raises(seawall.DeadlineExceeded, match="silent"):
+            await events_of(rig.client(peer, idle_timeout=seconds))
+
+    await rig.cut_short(peer, call)
     assert peer.cancelled == 1
 
 
 @pytest.mark.parametrize("streaming", [True, False])
 async def test_a_task_that_returns_at_once_keeps_its_slot_until_it_ends(rig, streaming):
     go = asyncio.Event()
-
-    async def waits(job):
-        await go.wait()
-        await echo(job)
-
-    peer = await rig.peer(waits, streaming=streaming)
+    peer = await rig.peer(when(go), streaming=streaming)
     client = rig.client(peer, config={"streaming": False, "polling": True}, slots=1, wait=0)
     [event] = await events_of(client)
     assert (await client.attempt("next")).status == "busy"
@@ -170,7 +183,7 @@ async def test_closing_cancels_calls_but_not_tasks_that_were_meant_to_run_on(rig
 
 async def test_the_loser_of_a_hedge_is_cancelled(rig):
     async def first_hangs(job):
-        await (hang if peer.started == 1 else echo)(job)
+        await (hang if job is peer.jobs[0] else echo)(job)
 
     peer = await rig.peer(first_hangs)
     assert (await rig.client(peer, idempotent=True, hedge={"after": 0.1}).attempt("hello")).ok
@@ -213,3 +226,99 @@ def test_a_program_that_exits_without_closing_still_cancels():
 
         asyncio.run(main())
         assert (peer.cancelled, wall.status()["agent"].in_flight) == (1, 0)
+
+
+async def test_the_call_contexts_timeout_cancels_a_task_that_names_itself_late(rig, binding):
+    speak = asyncio.Event()
+    peer = await rig.peer(names_itself_late(speak), bindings=[binding], announce=False)
+    client = await warm(rig, peer)
+
+    async def call(seconds):
+        speak.clear()
+        context = ClientCallContext(timeout=seconds)
+        with pytest.raises(A2AClientTimeoutError):
+            await anext(client.send_message(text_request(), context=context))
+        speak.set()
+
+    await rig.cut_short(peer, call)
+    assert peer.cancelled == 1
+
+
+async def test_the_call_contexts_timeout_holds_for_a_peer_that_is_polled(rig):
+    peer = await rig.peer(hang, streaming=False)
+    client = await warm(rig, peer, timeout=30)
+    out = await rig.cut_short(
+        peer, lambda seconds: client.attempt("hello", context=ClientCallContext(timeout=seconds))
+    )
+    assert ("call context's timeout" in out.reason, peer.cancelled) == (True, 1)
+
+
+async def test_the_call_contexts_timeout_spares_a_task_that_was_meant_to_run_on(rig):
+    peer, request = await rig.peer(), text_request()
+    client = rig.client(peer)
+    await client.call("warm up")
+    request.configuration.return_immediately = True
+
+    async def call(seconds):
+        peer.script = after(2 * seconds)
+        return await client.attempt(request, context=ClientCallContext(timeout=seconds))
+
+    out = await rig.cut_short(peer, call)
+    assert peer.cancelled == (0 if out.ok else 1)
+
+
+def answers_first(peer, times, response):
+    """The next requests get `response`, and later ones reach the agent."""
+    left = iter(range(times))
+
+    async def app(scope, receive, send):
+        await (peer.app if next(left, None) is None else response)(scope, receive, send)
+
+    return app
+
+
+async def test_a_page_from_a_proxy_does_not_confirm_a_cancel(rig):
+    peer = await rig.peer(hang)
+    async with aclosing(rig.client(peer).send_message(text_request())) as stream:
+        await anext(stream)
+        peer.intercept = answers_first(peer, 1, respond(200, b"<html>", media_type="text/html"))
+    await rig.drained()
+    assert (peer.running, peer.cancelled) == (0, 1)
+
+
+async def test_a_moments_outage_of_a_proxy_does_not_cost_a_running_task(rig):
+    go = asyncio.Event()
+    peer = await rig.peer(when(go), streaming=False)
+    caller = asyncio.create_task(rig.client(peer).attempt("kept"))
+    await until(lambda: peer.running)
+    peer.intercept = answers_first(peer, 5, respond(502))
+    go.set()
+    assert (await caller).ok
+
+
+@pytest.mark.parametrize("arrives", [True, False])
+async def test_a_follow_up_that_a_proxy_gave_up_on_is_followed_if_it_arrived(rig, arrives):
+    async def asks(job):
+        await job.updater.requires_input()
+
+    async def resumes(job):
+        await job.updater.start_work()
+        working.set()
+        await when(go)(job)
+
+    async def gives_up(scope, receive, send):
+        peer.intercept = None
+        if arrives:
+            behind = asyncio.create_task(peer.app(scope, receive, lambda _: asyncio.sleep(0)))
+            await working.wait()
+            go.set()
+            await behind
+        await respond(504)(scope, receive, send)
+
+    peer, working, go = await rig.peer(asks), asyncio.Event(), asyncio.Event()
+    client = rig.client(peer)
+    task = (await client.attempt("a room")).value.task
+    peer.script, peer.intercept = resumes, gives_up
+    out = await client.attempt(text_request("Oslo", task_id=task.id))
+    assert (out.status, out.executed) == (("ok", "yes") if arrives else ("failed", "unknown"))
+    assert peer.started == 1 + arrives

@@ -95,3 +95,15 @@ def test_no_json_crashes_a_reader(value):
     assert failure_of_task({"status": {"state": "failed", "message": value}, "metadata": value})
     assert isinstance(input_of({"parts": value}), list)
     assert isinstance(read_refusal(value), Failure | None)
+
+
+def test_an_input_is_the_same_however_it_is_spelled():
+    file = {"url": "file:///a.pdf", "filename": "a.pdf", "mediaType": "application/pdf"}
+    old_file = {"uri": "file:///a.pdf", "name": "a.pdf", "mimeType": "application/pdf"}
+    snake_file = {"url": "file:///a.pdf", "filename": "a.pdf", "media_type": "application/pdf"}
+    spellings = [
+        [{"text": ""}, file],
+        [{"kind": "text", "text": "", "metadata": {"at": 1}}, {"kind": "file", "file": old_file}],
+        [{"text": "", "mediaType": "", "filename": None}, snake_file],
+    ]
+    assert [input_of({"parts": parts}) for parts in spellings] == [[{"text": ""}, file]] * 3

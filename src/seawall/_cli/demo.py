@@ -58,7 +58,8 @@ def command(speed: float, dashboard: bool, as_json: bool) -> None:
             asyncio.run(_on_the_dashboard())
         return
     if as_json:
-        print_json({"speed": speed} | clock.run(_run(None), speed))
+        timing = {"speed": speed, "clock": "real" if speed == 1 else "waits_and_cpu"}
+        print_json(timing | clock.run(_run(None), speed))
         return
     screen = console()
     screen.print(view.introduction(speed))

@@ -14,6 +14,14 @@ IDEMPOTENCY_KEY = "x-idempotency-key"
 _Json = dict[str, Any]
 _MAX_CODE_LENGTH = 128
 _CODE_KEYS = ("error_code", "errorCode", "code")
+#: A part's fields in 1.0, by their other spellings: protobuf's own, and those of a 0.3 file.
+_PART_KEYS = {
+    "media_type": "mediaType",
+    "mimeType": "mediaType",
+    "name": "filename",
+    "uri": "url",
+    "bytes": "raw",
+}
 
 
 class Phase(Enum):
@@ -92,15 +100,26 @@ def code_in(details: _Json) -> str | None:
 def input_of(message: _Json) -> list[Any]:
     """What stands for a message in quarantine and under a key: its parts, and a follow-up's task.
 
-    Ids and metadata change from one send to the next, so they are left out.
+    Ids and metadata change from one send to the next, so they are left out. Parts take the 1.0
+    shape, so that every front and version gives one input the same fingerprint.
     """
     parts = message.get("parts")
     content = [
-        {key: value for key, value in part.items() if key not in ("kind", "metadata")}
+        _content_of(part)
         for part in (parts if isinstance(parts, list) else ())
         if isinstance(part, dict)
     ]
     return [*content, {"taskId": message["taskId"]}] if message.get("taskId") else content
+
+
+def _content_of(part: _Json) -> _Json:
+    fields = {_PART_KEYS.get(key, key): v for key, v in (part | _object(part.get("file"))).items()}
+    return {
+        key: value
+        for key, value in fields.items()
+        if key not in ("kind", "metadata", "file")
+        and (value or key not in ("filename", "mediaType"))
+    }
 
 
 def _details(task: _Json, message: _Json) -> Iterator[_Json]:

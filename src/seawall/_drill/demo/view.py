@@ -39,7 +39,8 @@ def introduction(speed: float) -> str:
     scale = (
         "Time is real."
         if speed == 1
-        else f"Time is scaled: the seconds shown pass {speed:g}× faster than real ones."
+        else f"Time is scaled: waits pass up to {speed:g}× faster than real ones.\n"
+        "The clock counts waits and this program's CPU time, so other load does not show."
     )
     return (
         f"A travel orchestrator asks three A2A agents: {TRIPS_A_SECOND} trips a second, "
@@ -132,6 +133,7 @@ def _breaker(side: dict[str, Any]) -> str:
 
 _ROWS: dict[str, Callable[[dict[str, Any]], object]] = {
     "Fault: flights and FX in budget": _share("fault", "with_flights_and_fx_in_budget"),
+    "Fault: with a note about hotels": _share("fault", "with_note_about_hotels"),
     "Fault: trips with no answer": _share("fault", "failed"),
     "After: trips with no answer": _share("after", "failed"),
     "Flights p99, before → fault": _change("flights"),

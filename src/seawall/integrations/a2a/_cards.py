@@ -106,10 +106,24 @@ def address_of(interface: AgentInterface, peer_url: str, rules: Card) -> SplitRe
     return SplitResult(scheme, f"{host}:{origin[2] or _PORTS[scheme]}", "", "", "")
 
 
+def _check_addressee(card: AgentCard, peer_url: str, rules: Card) -> None:
+    """A copy of another peer's card must not get that peer's score, nor stay in the cache."""
+    refused = _untrusted("names no address")
+    for interface in card.supported_interfaces:
+        try:
+            address_of(interface, peer_url, rules)
+        except Untrusted as failure:
+            refused = failure
+        else:
+            return
+    raise refused
+
+
 class CardCache:
     """Callers share one fetch. A card that cannot be renewed stays; one that fails is dropped."""
 
     def __init__(self, url: str, rules: Card, identified: Callable[[str], object]) -> None:
+        self._peer_url = url
         self._url = url.rstrip("/") + rules.path
         self._rules = rules
         self._identified = identified
@@ -157,7 +171,9 @@ class CardCache:
     def _accept(self, response: httpx.Response) -> None:
         card = parse_agent_card(json.loads(response.content))
         if self._rules.trusted:
-            self._identified(verified_identity(card, self._rules))
+            identity = verified_identity(card, self._rules)
+            _check_addressee(card, self._peer_url, self._rules)
+            self._identified(identity)
         self._card, self._etag = card, response.headers.get("etag")
 
     def _lifetime(self, cache_control: str) -> float:

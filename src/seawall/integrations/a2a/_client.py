@@ -121,7 +121,7 @@ class A2AClient(Client):
         self, request: types.SendMessageRequest, given: object, context: _Context, *, relays: bool
     ) -> tuple[Send, Call]:
         message, owner = request.message, None
-        if message.task_id or message.context_id:
+        if message.task_id or message.context_id or message.reference_task_ids:
             owner = await self._direct(context).owner_of_message(request)
         send = Send(self._partition, self._links(), self._caller, request, context, relays=relays)
         return send, await send.run(self._options, owner, given)

@@ -17,6 +17,7 @@ from seawall._wire.a2a_errors import failure_of_error, typed_error
 from seawall._wire.exceptions import failure_of
 from seawall.integrations.a2a._http import Exchange
 
+NOT_FOUND = "TASK_NOT_FOUND"
 #: What the SDK's parsers raise for an answer of the wrong shape.
 UNREADABLE = (
     *(A2AError, ProtoJsonError, ValueError, LookupError),
@@ -26,6 +27,10 @@ UNREADABLE = (
 
 class Dropped(Failure):
     """The connection failed. A task that was running may be running still."""
+
+
+class Garbled(Violation):
+    """What came back is not A2A, so it may not be from the agent at all."""
 
 
 def copy_of(failure: Failure) -> Failure:
@@ -94,6 +99,6 @@ def _of_grpc(error: Exception) -> Failure | None:
 def _other(error: Exception, exchange: Exchange) -> Failure:
     name = type(error).__name__
     if exchange.sent and isinstance(error, UNREADABLE):
-        return Violation(f"the answer is not valid A2A ({name})", executed=Executed.UNKNOWN)
+        return Garbled(f"the answer is not valid A2A ({name})", executed=Executed.UNKNOWN)
     executed = Executed.UNKNOWN if exchange.sent else Executed.NO
     return Failure(Fault.CALLER, f"the client or an interceptor raised {name}", executed=executed)

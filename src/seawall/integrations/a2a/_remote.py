@@ -9,11 +9,11 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncGenerator, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, suppress
-from typing import Any
 
-from a2a.types import CancelTaskRequest, GetTaskRequest, SendMessageRequest, StreamResponse
+from a2a.client.errors import A2AClientTimeoutError
+from a2a.types import SendMessageRequest, StreamResponse, Task
 from a2a.utils.task import apply_history_length
 
 from seawall._content.limits import Meter
@@ -25,26 +25,15 @@ from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Executed
 from seawall._wire.a2a import State, failure_of_task, state_of
 from seawall.integrations.a2a._errors import Dropped
+from seawall.integrations.a2a._follow import Follower, Lost
 from seawall.integrations.a2a._http import Exchange, Lane
 from seawall.integrations.a2a._reply import Checker, Fold, body_of, pack, plain
 from seawall.integrations.a2a._session import Session
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
-_MAX_FAILED_POLLS = 4
 #: How long a stream may take to close after its last event, so that its connection can be reused.
 _DRAIN = 0.25
 #: What a cancel still gets when the grace is shorter, or when the event loop is shutting down.
 _LAST_WORD = 1.0
-#: The answer to a cancel holds the whole task, which may be what was too large.
-_MAX_CONFIRMATION = 256 * 2**10
-_NOT_FOUND = "TASK_NOT_FOUND"
-
-
-def _pauses() -> Iterator[float]:
-    pause = _FIRST_PAUSE
-    while True:
-        yield pause
-        pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
 class RemoteTask:
@@ -93,6 +82,8 @@ class RemoteTask:
         self._limit: asyncio.Timeout | None = None
         self._grace_ends: float | None = None
         self._lets_run = False
+        self._impatience: asyncio.TimerHandle | None = None
+        self._set_patience(session.timeout)
         self._release = attempt.hold()
         session.link.__enter__()
         self.reader = loop.create_task(self._run())
@@ -155,6 +146,19 @@ class RemoteTask:
         self.stop()
         await asyncio.wait([self.reader])
 
+    def _set_patience(self, seconds: float | None) -> None:
+        """The call context's timeout: how long the caller waits for the next thing that it gets."""
+        if self._impatience is not None:
+            self._impatience.cancel()
+        if seconds is not None:
+            self._impatience = self._loop.call_later(seconds, self._lose_patience)
+
+    def _lose_patience(self) -> None:
+        reason = f"the call context's timeout is {self.session.timeout:g} s"
+        failure = Failure(Fault.TIMEOUT, reason)
+        failure.__cause__ = A2AClientTimeoutError(reason)
+        self.stop(failure)
+
     def _start_grace(self) -> None:
         if self._grace_ends is None:
             grace = self.attempt.call.partition.settings.cancel_grace
@@ -171,6 +175,7 @@ class RemoteTask:
             return
         if failure is not None and failure.fault is Fault.CUT:
             failure = self.attempt.timed_out()
+        self._set_patience(None)
         self.failure = failure
         self.ended.set_result(None)
         if not self.begun.done():
@@ -243,8 +248,8 @@ class RemoteTask:
                         self._take(event, self._exchange.meter)
                     if self._state is not None and self._state.running and self.ended.done():
                         return
-        except Dropped:
-            if not self.accepted:
+        except Failure as failure:
+            if not (isinstance(failure, Dropped) if self.accepted else await self._found(failure)):
                 raise
         finally:
             if silence is not None:
@@ -252,32 +257,30 @@ class RemoteTask:
         if not self.accepted:
             raise Failure(Fault.TRANSIENT, "the stream ended before its first event")
 
+    async def _found(self, failure: Failure) -> bool:
+        """Whether a follow-up arrived although its answer was lost, so that its task runs on."""
+        if not self.task_id or not (isinstance(failure, Dropped) or failure.fault is Fault.GATEWAY):
+            return False
+        with suppress(Failure):
+            task, _ = await self._follower().look()
+            sent = self._request.message.message_id
+            # An interrupted task may be as it was before the message, so it proves nothing.
+            moved_on = state_of(task.status.state).fault is not Fault.INTERRUPTED
+            if moved_on and any(message.message_id == sent for message in task.history):
+                self._note(StreamResponse(task=Task(id=task.id, context_id=task.context_id)))
+        return self.accepted
+
+    def _follower(self) -> Follower:
+        return Follower(self.session, self.task_id, self._request.tenant, self._checker.meter)
+
     async def _poll(self) -> None:
         """For a peer that does not stream, or whose stream broke while the task ran."""
-        request, failed = GetTaskRequest(id=self.task_id, tenant=self._request.tenant), 0
-        for pause in _pauses():
-            await asyncio.sleep(pause)
-            meter = self._checker.meter()
-            try:
-                task = await self.session.ask("get_task", request, Lane.WORK, meter)
-            except Failure as failure:
-                if failure.code == _NOT_FOUND:
-                    self._state = State.FAILED
-                    raise Failure(Fault.TRANSIENT, "the peer has lost the task") from None
-                if failure.fault is Fault.THROTTLED:
-                    await asyncio.sleep(min(failure.retry_after or 0, 10 * _LONGEST_PAUSE))
-                    continue
-                failed += 1
-                if isinstance(failure, Violation):
-                    raise
-                if failed == _MAX_FAILED_POLLS:
-                    reason = f"the task could not be followed: {failure.reason}"
-                    raise Failure(Fault.TRANSIENT, reason) from failure.__cause__
-            else:
-                failed = 0
-                if not state_of(task.status.state).running:
-                    self._take(StreamResponse(task=task), meter)
-                    return
+        try:
+            task, meter = await self._follower().result()
+        except Lost:
+            self._state = State.FAILED
+            raise
+        self._take(StreamResponse(task=task), meter)
 
     def _take(self, event: StreamResponse, meter: Meter) -> None:
         state = self._note(event)
@@ -291,6 +294,8 @@ class RemoteTask:
             self._fold.add(checked)
         if state.running:
             self.ran = True
+            if self.detached or self.relays:
+                self._set_patience(None if self.detached else self.session.timeout)
         else:
             self._end(self._verdict(state))
         if checked is not None and self.relays:
@@ -332,30 +337,11 @@ class RemoteTask:
         return failure
 
     async def _cancel(self, until: float | None) -> None:
-        """Ask until the peer says that the task has stopped."""
-        ids: dict[str, Any] = {"id": self.task_id, "tenant": self._request.tenant}
-        cancel, look = CancelTaskRequest(**ids), GetTaskRequest(**ids, history_length=0)
-        heard = False
-        with suppress(TimeoutError):
+        try:
             async with asyncio.timeout_at(until):
-                for pause in _pauses():
-                    method, request = ("get_task", look) if heard else ("cancel_task", cancel)
-                    try:
-                        meter = Meter(_MAX_CONFIRMATION)
-                        task = await self.session.ask(method, request, Lane.CANCEL, meter)
-                    except Failure as failure:
-                        # An answer that is too large to read is an answer, and nothing runs on a
-                        # peer that no longer listens.
-                        gone = failure.fault in (Fault.NOT_SENT, Fault.INVALID_OUTPUT)
-                        if gone or failure.code == _NOT_FOUND:
-                            return
-                        heard = heard or failure.fault is Fault.CALLER
-                    else:
-                        if not state_of(task.status.state).running:
-                            return
-                        heard = True
-                    await asyncio.sleep(pause)
-        self._warn("the peer did not confirm it")
+                await self._follower().cancel()
+        except TimeoutError:
+            self._warn("the peer did not confirm it")
 
     def _warn(self, why: str) -> None:
         reason = f"a task may still be running on {self.session.link.url}: {why}"

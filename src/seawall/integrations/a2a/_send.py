@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from a2a.client import ClientCallContext
+from a2a.client.errors import A2AClientTimeoutError
 from a2a.types import SendMessageRequest, StreamResponse
 from a2a.utils.errors import A2AError
 from google.protobuf.json_format import MessageToDict
@@ -20,7 +21,7 @@ from seawall._engine.call import NO_INPUT, Call, Lazy, Options
 from seawall._engine.context import current_attempt
 from seawall._engine.partition import Partition
 from seawall._policy.faults import Failure, Fault, refusal
-from seawall._policy.outcome import Executed, Status
+from seawall._policy.outcome import Executed, Fallback, Status
 from seawall._wire.a2a import IDEMPOTENCY_KEY, input_of
 from seawall._wire.budget import BUDGET_KEY, write_budget
 from seawall._wire.mcp import OWN_KEY
@@ -70,8 +71,12 @@ class Send:
         )
         if options.input is NO_INPUT:
             options.input = Lazy(lambda: input_of(MessageToDict(message)))
+        if message.task_id:  # Once it has arrived, its task has moved on or ended.
+            options.idempotent = False
         partition = self._home if owner is None else self._home.core.partition(owner.dependency)
         call = Call(partition, options, self._attempt, (given,), {})
+        if partition.dependency != self._home.dependency:
+            call.fallback = Fallback(self._home.dependency, partition.dependency, Status.FAILED)
         try:
             await path.run(call)
         except BaseException:
@@ -185,7 +190,7 @@ def sdk_error(failure: Failure) -> BaseException | None:
     """What the SDK's own client would have raised, unless Seawall has an error that says more."""
     cause = failure.__cause__
     if failure.status is not Status.FAILED:
-        return None
+        return cause if isinstance(cause, A2AClientTimeoutError) else None
     return cause if isinstance(cause, A2AError) or failure.fault is Fault.CALLER else None
 
 

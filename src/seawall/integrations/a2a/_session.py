@@ -97,6 +97,8 @@ class Session:
         self._binding: str = self._card.supported_interfaces[0].protocol_binding
         self._is_grpc = self._binding == GRPC
         self._context = self._with_headers(context or ClientCallContext())
+        #: The call context's. On a send, the SDK would hang up before the task has an id to cancel.
+        self.timeout: float | None = self._context.timeout
 
     @classmethod
     async def open(
@@ -136,7 +138,7 @@ class Session:
         )
         client: Client = ClientFactory(config).create(self._card, self.caller.interceptors)
         context = self._context
-        if exchange.lane is Lane.CANCEL:
+        if exchange.lane is not Lane.OTHER:
             context = context.model_copy(update={"timeout": None})
         exchange.sent = self._is_grpc
         return getattr(client, method)(request, context=context)

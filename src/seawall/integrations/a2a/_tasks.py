@@ -28,6 +28,7 @@ from seawall._engine.partition import Partition
 from seawall._policy.cells import cells_of
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall.integrations.a2a._cards import verified_identity
+from seawall.integrations.a2a._errors import NOT_FOUND
 from seawall.integrations.a2a._http import Exchange, Lane
 from seawall.integrations.a2a._link import Links
 from seawall.integrations.a2a._reply import Checker
@@ -89,19 +90,25 @@ class Direct:
         known = await self.owner("task", message.task_id)
         known = known or await self.owner("context", message.context_id)
         if known is None and message.task_id:
-            try:
-                return await self.owner_of_task(message.task_id, request.tenant)
-            except Failure:
-                return self.peers()[0]
+            known, _ = await self._search(message.task_id, request.tenant)
+        for task_id in message.reference_task_ids:
+            known = known or await self.owner("task", task_id)
         return known
 
     async def owner_of_task(self, task_id: str, tenant: str) -> Owner:
         """One that is not remembered, as after a restart, is looked for on every peer."""
         if (known := await self.owner("task", task_id)) is not None:
             return known
+        owner, error = await self._search(task_id, tenant)
+        if error is not None:
+            raise error
+        return owner
+
+    async def _search(self, task_id: str, tenant: str) -> tuple[Owner, BaseException | None]:
+        """The peer that has the task, or else the likeliest one and what it answered."""
         peers = self.peers()
         if len(peers) == 1:
-            return peers[0]
+            return peers[0], None
         request = GetTaskRequest(id=task_id, tenant=tenant, history_length=0)
         asks = {asyncio.create_task(self.ask(peer, "get_task", request)): peer for peer in peers}
         pending, failures = set(asks), []
@@ -112,14 +119,14 @@ class Direct:
                 for ask, error in errors.items():
                     if error is None:
                         self._home.affinity.remember(self._call.tenant, "task", task_id, asks[ask])
-                        return asks[ask]
-                    failures.append(error)
+                        return asks[ask], None
+                    failures.append((asks[ask], error))
         finally:
             for ask in pending:
                 ask.cancel()
                 self._home.core.keep(ask)
         # "Not found" is only true if every peer said so.
-        raise min(failures, key=lambda error: getattr(error, "code", None) == "TASK_NOT_FOUND")
+        return min(failures, key=lambda pair: getattr(pair[1], "code", None) == NOT_FOUND)
 
     @asynccontextmanager
     async def _session(self, owner: Owner) -> AsyncIterator[Session]:
