@@ -57,6 +57,7 @@ async def test_an_ejected_owner_is_still_reached():
             assert state((await watching)[-1]["result"]["statusUpdate"]) == "CANCELED"
             assert state(await send(gw, taskId=asking["id"])) == "COMPLETED"
             assert state(await send(gw, contextId=asking["contextId"])) == "COMPLETED"
+            assert state(await send(gw, referenceTaskIds=[asking["id"]])) == "COMPLETED"
             assert other.started == 0
 
 

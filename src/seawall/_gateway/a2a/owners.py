@@ -164,24 +164,23 @@ class Owners:
     async def of_message(self, ask: Ask) -> Agent | None:
         """The peer that a message must go to, or None for fresh work."""
         context_id = ask.message.get("contextId")
-        if ask.tenant is not None:
-            await self._check_references(ask)
-            if context_id:
-                affinity = ask.route.partition.affinity
-                claim = await affinity.owner(None, "claim", context_id)
-                if claim is not None and claim.peer != ask.tenant:
-                    raise Malformed(INVALID_PARAMS, "this 'contextId' cannot be used")
-                self._claim(ask, context_id)
+        referred = await self._of_references(ask)
+        if ask.tenant is not None and context_id:
+            claim = await ask.route.partition.affinity.owner(None, "claim", context_id)
+            if claim is not None and claim.peer != ask.tenant:
+                raise Malformed(INVALID_PARAMS, "this 'contextId' cannot be used")
+            self._claim(ask, context_id)
         if ask.task_id is not None:
             return await self.of_task(ask)
-        return await self.recorded(ask, "context", context_id) if context_id else None
+        return (await self.recorded(ask, "context", context_id) if context_id else None) or referred
 
-    async def _check_references(self, ask: Ask) -> None:
-        """An agent reads the tasks that a message refers to."""
+    async def _of_references(self, ask: Ask) -> Agent | None:
+        """The owner of the first known task that a message refers to. An agent reads them."""
         references = ask.message.get("referenceTaskIds") or []
         if not isinstance(references, list) or len(references) > _MAX_REFERENCES:
             reason = f"'referenceTaskIds' must be a list of at most {_MAX_REFERENCES} ids"
             raise Malformed(INVALID_PARAMS, reason)
-        for id in references:
-            if not isinstance(id, str) or await self.recorded(ask, "task", id) is None:
-                raise not_found()
+        owners = [await self.recorded(ask, "task", str(id)) for id in references]
+        if ask.tenant is not None and None in owners:
+            raise not_found()
+        return next(filter(None, owners), None)
