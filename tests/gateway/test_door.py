@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import httpx
 import pytest
 
+from seawall._config.gateway import Gateway
 from seawall._config.problems import ConfigError
 from seawall._gateway.pacing import Pacer
 from seawall.testing import run
@@ -102,9 +103,10 @@ async def test_bad_and_ambiguous_requests_never_reach_the_peer():
 def test_only_a_connection_that_keeps_coming_straight_back_is_paced():
     async def main():
         loop, pacer = asyncio.get_running_loop(), Pacer()
+        listener = SimpleNamespace(loop=loop, limits=Gateway(max_connections=100))
 
         def caller():
-            connection = SimpleNamespace(refused_at=-1e9, listener=SimpleNamespace(loop=loop))
+            connection = SimpleNamespace(refused_at=-1e9, listener=listener)
             return SimpleNamespace(connection=connection)
 
         async def seconds_for(exchanges):
@@ -115,8 +117,10 @@ def test_only_a_connection_that_keeps_coming_straight_back_is_paced():
 
         await asyncio.sleep(10)
         assert await seconds_for([caller()] * 400) == 0
-        assert 4 < await seconds_for([caller()] * 1100) < 6
+        assert 9 < await seconds_for([caller()] * 1100) < 11
         assert await seconds_for(caller() for _ in range(1000)) == 0
+        waits = await asyncio.gather(*(seconds_for([caller()] * 2) for _ in range(50)))
+        assert sum(map(bool, waits)) == 10
 
     run(main())
 

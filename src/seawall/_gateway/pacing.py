@@ -9,9 +9,11 @@ import asyncio
 
 from seawall._gateway.http.exchange import Exchange
 
-_PER_SECOND = 200
+_PER_SECOND = 100
 _BURST = 500
-_LONGEST = 2.0
+_LONGEST = 3.0
+#: The share of `max_connections` that may be kept waiting, since other routes need those too.
+_MOST_HELD = 0.1
 #: A connection that was refused this recently has ignored its refusal.
 _STRAIGHT_BACK = 0.25
 
@@ -21,6 +23,7 @@ class Pacer:
 
     def __init__(self) -> None:
         self._next_turn = 0.0
+        self._held = 0
 
     async def wait(self, exchange: Exchange) -> None:
         """Await this just before sending a wall's refusal."""
@@ -30,6 +33,10 @@ class Pacer:
         if now - connection.refused_at < _STRAIGHT_BACK:
             turn = max(self._next_turn, now - _BURST / _PER_SECOND) + 1 / _PER_SECOND
             self._next_turn = turn = min(turn, now + _LONGEST)
-            if turn > now:
-                await asyncio.sleep(turn - now)
+            if turn > now and self._held < _MOST_HELD * connection.listener.limits.max_connections:
+                self._held += 1
+                try:
+                    await asyncio.sleep(turn - now)
+                finally:
+                    self._held -= 1
         connection.refused_at = loop.time()
