@@ -2,12 +2,14 @@
 
 import asyncio
 import random
+import socket
+import sys
 from contextlib import aclosing
 
 import pytest
 from a2a.client import ClientCallContext
 from a2a.client.errors import A2AClientTimeoutError
-from a2a.types import CancelTaskRequest, GetTaskRequest, TaskState
+from a2a.types import CancelTaskRequest, GetExtendedAgentCardRequest, GetTaskRequest, TaskState
 
 import seawall
 from seawall.integrations.a2a import A2AClient
@@ -322,3 +324,18 @@ async def test_a_follow_up_that_a_proxy_gave_up_on_is_followed_if_it_arrived(rig
     out = await client.attempt(text_request("Oslo", task_id=task.id))
     assert (out.status, out.executed) == (("ok", "yes") if arrives else ("failed", "unknown"))
     assert peer.started == 1 + arrives
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="a full backlog must leave a connect hanging")
+async def test_a_write_whose_connect_hangs_until_the_timeout_is_known_not_to_have_run(rig):
+    with socket.create_server(("127.0.0.1", 0), backlog=0) as deaf:
+        peer, address = await rig.peer(bindings=["JSONRPC"]), deaf.getsockname()
+        peer.card.supported_interfaces[0].url = f"http://127.0.0.1:{address[1]}/"
+        client = rig.client(peer, card={"follow": True}, retry=False)
+        await client.get_extended_agent_card(GetExtendedAgentCardRequest())
+        with socket.create_connection(address):
+            for seconds in (0.4, 2, 8):  # A stall of this machine lets the deadline strike first.
+                out = await client.options(timeout=seconds).attempt("pay")
+                if out.executed == "no":
+                    break
+    assert (out.status, out.executed) == ("timeout", "no")

@@ -56,6 +56,8 @@ def _of_http(error: Exception, exchange: Exchange) -> Failure | None:
     cause = error if isinstance(error, httpx.RequestError) else error.__cause__
     if isinstance(cause, httpx.RequestError):
         name = type(cause).__name__
+        if isinstance(cause, httpx.ConnectTimeout) and exchange.patience is not None:
+            return Failure(Fault.CUT, "it could not connect in time", executed=Executed.NO)
         if not exchange.sent:
             return Failure(Fault.NOT_SENT, f"the request was not sent ({name})")
         if isinstance(cause, httpx.TimeoutException):

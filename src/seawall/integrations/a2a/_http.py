@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +17,8 @@ from seawall._wire import sse
 from seawall.integrations.http._pool import Pool
 
 #: The deadline bounds a call. This bounds only connecting, after which another peer may be tried.
-TIMEOUTS = httpx.Timeout(None, connect=10.0)
+_CONNECT_TIMEOUT = 10.0
+TIMEOUTS = httpx.Timeout(None, connect=_CONNECT_TIMEOUT)
 
 _MAX_ERROR = 64 * 2**10
 _READ_AHEAD = 128 * 2**10
@@ -33,9 +35,11 @@ class Lane(Enum):
 class Exchange:
     """One request to a peer: its limits, and what the SDK's exceptions leave out."""
 
-    def __init__(self, lane: Lane, meter: Meter) -> None:
+    def __init__(self, lane: Lane, meter: Meter, patience: float = math.inf) -> None:
         self.lane = lane
         self.meter = meter
+        #: The time to connect, if the attempt has less than the usual.
+        self.patience = patience if patience < _CONNECT_TIMEOUT else None
         self.sent = False
         self.status: int | None = None
         self.retry_after: str | None = None
@@ -74,6 +78,8 @@ class CappedTransport(httpx.AsyncBaseTransport):
         exchange = _EXCHANGE.get()
         request.headers["accept-encoding"] = ACCEPT_ENCODING
         request.extensions["trace"] = exchange.trace
+        if exchange.patience is not None:
+            request.extensions["timeout"] = TIMEOUTS.as_dict() | {"connect": exchange.patience}
         raw = exchange.response = await self._pool.handle_async_request(request)
         exchange.status, exchange.retry_after = raw.status_code, raw.headers.get("retry-after")
         headers = raw.headers.copy()

@@ -34,6 +34,12 @@ from seawall.integrations.a2a._session import Session
 _DRAIN = 0.25
 #: What a cancel still gets when the grace is shorter, or when the event loop is shutting down.
 _LAST_WORD = 1.0
+#: The share of an attempt's time for a card or a connection, so that it can still say "not sent".
+_SHARE_TO_CONNECT = 0.95
+
+
+def patience_of(attempt: Attempt) -> float:
+    return 3600 if attempt.call.partition.observing else attempt.remaining * _SHARE_TO_CONNECT
 
 
 class RemoteTask:
@@ -73,7 +79,7 @@ class RemoteTask:
         self._checker = Checker(
             call.partition, call.contract, resumed=self._streams and bool(self.task_id)
         )
-        self._exchange = Exchange(Lane.WORK, self._checker.meter())
+        self._exchange = Exchange(Lane.WORK, self._checker.meter(), patience_of(attempt))
         self._fold = Fold(artifacts=not self.relays)
         self._events: deque[StreamResponse] = deque()
         self._news = asyncio.Event()
@@ -174,7 +180,9 @@ class RemoteTask:
         if self.ended.done():
             return
         if failure is not None and failure.fault is Fault.CUT:
-            failure = self.attempt.timed_out()
+            executed, failure = failure.executed, self.attempt.timed_out()
+            if not self._exchange.sent:
+                failure.executed = executed
         self._set_patience(None)
         self.failure = failure
         self.ended.set_result(None)

@@ -27,12 +27,9 @@ from seawall._wire.budget import BUDGET_KEY, write_budget
 from seawall._wire.mcp import OWN_KEY
 from seawall._wire.refusal import FALLBACK_KEY, read_fallback, write_fallback
 from seawall.integrations.a2a._link import Links
-from seawall.integrations.a2a._remote import RemoteTask
+from seawall.integrations.a2a._remote import RemoteTask, patience_of
 from seawall.integrations.a2a._reply import body_of, pack, plain, unpack
 from seawall.integrations.a2a._session import Caller, Session
-
-#: The share of an attempt's time that it waits for a card, so that it can still say "not sent".
-_CARD_SHARE = 0.95
 
 
 class Send:
@@ -114,8 +111,7 @@ class Send:
         if url is None or partition.settings.protocol == "mcp":
             raise refusal(Fault.CALLER, f"{partition.dependency} has no A2A peers")
         with self._links.get(partition, url) as link:
-            patience = 3600 if partition.observing else attempt.remaining * _CARD_SHARE
-            session = await Session.open(link, self._caller, self._context, patience)
+            session = await Session.open(link, self._caller, self._context, patience_of(attempt))
             if session is None:
                 late = attempt.timed_out()
                 raise refusal(late.fault, f"its Agent Card did not come: {late.reason}")
