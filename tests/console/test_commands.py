@@ -1,9 +1,11 @@
 """status, why and override, through a real store."""
 
 import json
+import math
 import signal
 import subprocess
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 
 import pytest
@@ -188,3 +190,21 @@ def test_a_bad_override_changes_nothing(site, words, said):
     site.path.write_text(CONFIG)
     assert said in site.run("override", *words.split(), status=2).output
     assert site.json("override") == site.json("override", "--audit") == []
+
+
+def test_size_proposes_slots_from_observed_traffic(site):
+    wall = site.wall(CONFIG)
+    wait_until(lambda: site.part("search"))
+    assert "sizing needs 20" in site.run("size", "search", "--observed", status=2).output
+    assert "agent/a, agent/b" in site.run("size", "agent", "--observed", status=2).output
+    for _ in range(20):
+        wall["search"].call_sync(time.sleep, 0.011)
+    sizes = wait_until(lambda: site.json("size", "search", "--observed"))
+    assert 0.01 < sizes["latency"] < sizes["p99"]
+    assert 0 < sizes["rate"] <= 20
+    assert sizes["current"]["slots"] == 4
+    busier = site.json("size", "search", "--observed", "--rate", "1000")
+    assert busier["slots"] == math.ceil(1000 * busier["p99"] * 2)
+    for _ in range(6):
+        wall["search"].attempt_sync(crash)
+    wait_until(lambda: "is failing now" in site.run("size", "search", "--observed").output)

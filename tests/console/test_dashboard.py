@@ -83,6 +83,10 @@ def test_it_follows_the_sickest_dependency_and_says_when_it_is_stale(site, page)
         expect(page.locator(".finding")).to_contain_text("Call its owner")
         expect(page).to_have_title("1 down · Seawall")
         expect(page.locator("path.line").first).to_have_attribute("d", re.compile(r"^M[\d.,L]+h0$"))
+        page.locator("#list button", has_text="parse").click()
+        expect(page.locator("svg.chart").first).to_have_attribute(
+            "aria-label", re.compile("in use 0")
+        )
         looks = set()
         for scheme in ("light", "dark"):
             page.emulate_media(color_scheme=scheme)

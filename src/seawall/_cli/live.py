@@ -19,6 +19,8 @@ from seawall._engine.oncall.counts import Json
 from seawall._engine.review.records import ReviewError
 from seawall._store import Limits, StoreError, open_store
 
+NOBODY = "no running process publishes to this store; is the application up, with this config?"
+
 admin_option: Callable[[Any], Any] = click.option(
     "--admin", metavar="URL", help="Ask this gateway's admin port instead of the store."
 )
@@ -79,10 +81,3 @@ def running(source: StoreSource | AdminSource) -> Json:
     if not report["processes"]:
         raise click.ClickException(NOBODY)
     return report
-
-
-def without_history(parts: dict[str, Json]) -> dict[str, Json]:
-    return {name: {k: v for k, v in part.items() if k != "history"} for name, part in parts.items()}
-
-
-NOBODY = "no running process publishes to this store; is the application up, with this config?"

@@ -7,9 +7,12 @@ from typing import Any
 import click
 
 from seawall._cli.common import UsageProblem, config_option, duration, json_option, print_json
+from seawall._cli.live import admin_option, reached, running
 from seawall._config.dependency import DependencySettings
 from seawall._config.problems import nearest
 from seawall._config.reader import load_config
+from seawall._console.traffic import Traffic, traffic
+from seawall._content.quoting import printable
 from seawall._policy.sizing import HEADROOM, Demand, Latency, slots_for
 from seawall._sim.scenario import parse_rate
 
@@ -21,26 +24,28 @@ _COUNT = click.IntRange(1, _MOST_SLOTS)
 
 @click.command()
 @click.argument("name", required=False)
-@click.option(
-    "--rate", type=parse_rate, required=True, metavar="RATE", help="Peak calls, as 4 or 90/min."
-)
+@click.option("--observed", is_flag=True, help="Take NAME's traffic from the running processes.")
+@click.option("--rate", type=parse_rate, metavar="RATE", help="Peak calls, as 4 or 90/min.")
 @click.option("--latency", type=duration, metavar="TIME", help="The median latency.")
 @click.option("--p99", type=duration, metavar="TIME", help="The 99th percentile of latency.")
 @click.option("--headroom", type=click.FloatRange(1, 100), default=HEADROOM, show_default=True)
 @click.option("--peers", type=_COUNT, help="Replicas that share the calls.")
 @click.option("--slots", type=_COUNT, help="Also give the busy rate with this many on each peer.")
 @click.option("--wait", type=duration, metavar="TIME", help="How long a call may wait for a slot.")
+@admin_option
 @config_option
 @json_option
 def command(
     name: str | None,
-    rate: float,
+    observed: bool,
+    rate: float | None,
     latency: float | None,
     p99: float | None,
     headroom: float,
     peers: int | None,
     slots: int | None,
     wait: float | None,
+    admin: str | None,
     config: Path,
     as_json: bool,
 ) -> None:
@@ -50,7 +55,16 @@ def command(
     randomly arriving calls that would still be refused. With NAME, that dependency's peers, slots,
     wait and queue are read from the config.
     """
-    settings = _settings(name, config)
+    if observed or admin:
+        seen = _observed(name, config, admin)
+        rate, peers = rate or seen.rate, peers or len(seen.part["peers"])
+        latency = min(seen.median, seen.p99 if p99 is None else p99) if latency is None else latency
+        p99 = max(seen.p99, latency) if p99 is None else p99
+        settings = DependencySettings(**{key: seen.part[key] for key in ("slots", "wait", "queue")})
+    elif rate is None:
+        raise UsageProblem("give --rate, or a NAME with --observed")
+    else:
+        settings = _settings(name, config)
     demand = Demand(
         rate,
         _latency(latency, p99),
@@ -66,6 +80,21 @@ def command(
         print_json(sizes)
     else:
         click.echo("\n".join(_lines(sizes)))
+
+
+def _observed(name: str | None, file: Path, admin: str | None) -> Traffic:
+    if name is None:
+        raise UsageProblem("--observed needs the NAME of a dependency")
+    with reached(file, admin) as source:
+        seen = traffic(running(source), name)
+    click.echo(
+        f"Observed in {seen.attempts:,} attempts: a peak of {seen.rate:.3g} calls/s, "
+        f"a median of about {seen.median:.2g} s and a p99 of about {seen.p99:.2g} s.",
+        err=True,
+    )
+    if seen.doubt:
+        click.echo(printable(f"Warning: {seen.doubt}."), err=True)
+    return seen
 
 
 def _settings(name: str | None, file: Path) -> DependencySettings:

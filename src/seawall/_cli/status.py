@@ -11,9 +11,10 @@ from rich.live import Live
 from rich.text import Text
 
 from seawall._cli.common import config_option, console, json_option, print_json
-from seawall._cli.live import NOBODY, admin_option, reached, running, without_history
+from seawall._cli.live import NOBODY, admin_option, reached, running
 from seawall._console import text
 from seawall._console.remote import AdminSource, Unreachable
+from seawall._console.report import without_history
 from seawall._console.sources import StoreSource
 from seawall._content.quoting import printable
 from seawall._engine.oncall.counts import Json

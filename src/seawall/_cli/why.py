@@ -5,10 +5,10 @@ from pathlib import Path
 import click
 
 from seawall._cli.common import UsageProblem, config_option, console, json_option, print_json
-from seawall._cli.live import admin_option, reached, running, without_history
+from seawall._cli.live import admin_option, reached, running
 from seawall._config.reader import load_config
 from seawall._console import text
-from seawall._console.report import named, placement
+from seawall._console.report import named, placement, without_history
 from seawall._engine.context import checked_tenant
 from seawall._engine.oncall.counts import Json
 

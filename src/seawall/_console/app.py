@@ -20,7 +20,7 @@ from seawall._config.admin import TOKEN_VARIABLE
 from seawall._config.problems import ConfigError
 from seawall._config.values import Section
 from seawall._console import reviews
-from seawall._console.report import Refusal, checked, placement
+from seawall._console.report import Refusal, checked, placement, without_history
 from seawall._console.sources import CoreSource, Source
 from seawall._engine.context import checked_tenant
 from seawall._engine.oncall.counts import Json
@@ -68,7 +68,7 @@ def console(source: Source, token: str | None = None) -> Starlette:
     api = _Api(source, token)
     routes = [
         *(Route(path, _file) for path in _FILES),
-        Route("/api/status", _handler(api.status)),
+        Route("/api/status", _handler(api.status_page)),
         Route("/api/tenant", _handler(api.tenant)),
         Route("/api/review", _handler(api.review_page)),
         Route("/api/audit", _handler(api.audit, api.authorise)),
@@ -170,7 +170,15 @@ class _Api:
         if scheme.lower() != "bearer" or not matches:
             raise HTTPException(401, f"this needs the admin token ({TOKEN_VARIABLE})")
 
-    def status(self, *_: object) -> Json:
+    def status_page(self, request: Request, _: bytes) -> Json:
+        """Histories are most of a report, so only the sickest's and the one asked for are sent."""
+        found = self.status()
+        parts = found["dependencies"]
+        charted = (next(iter(parts), None), request.query_params.get("history"))
+        wanted = {name: parts[name] for name in charted if name in parts}
+        return found | {"dependencies": without_history(parts) | wanted}
+
+    def status(self) -> Json:
         with self._lock:
             if self._latest is None or time.monotonic() - self._latest[0] >= _FRESH:
                 found = self._source.report()

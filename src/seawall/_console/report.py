@@ -104,6 +104,10 @@ def _warnings(processes: list[Json]) -> list[str]:
     return list(dict.fromkeys(warnings))
 
 
+def without_history(parts: dict[str, Json]) -> dict[str, Json]:
+    return {name: {k: v for k, v in part.items() if k != "history"} for name, part in parts.items()}
+
+
 def named(parts: Mapping[str, Json], name: str) -> dict[str, Json]:
     """The dependency or cell of this name, or all the cells of the dependency."""
     found = {key: part for key, part in parts.items() if name in (key, part["dependency"])}

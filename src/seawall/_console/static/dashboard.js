@@ -11,6 +11,7 @@ let report = null;
 let heard = null;
 /** Until someone chooses, the page follows the sickest dependency. */
 let chosen = null;
+let selected = "";
 
 function draw() {
   const all = report.dependencies;
@@ -19,6 +20,10 @@ function draw() {
   const matches = ([name, part]) => [name, ...Object.keys(part.tenants)].some((n) => n.toLowerCase().includes(wanted));
   const listed = parts.filter(matches);
   const [name, part] = listed.find(([other]) => other === chosen) ?? listed[0] ?? [];
+  if (part && name !== selected) {
+    selected = name;
+    if (!part.history) refresh(false);
+  }
 
   const tally = STATES.map((state) => [state, parts.filter(([, p]) => p.state === state).length]).filter(([, n]) => n);
   show($("verdict"), tally.map(([state, n]) => h(`span.badge.mark.${state}`, `${n} ${state}`)));
@@ -62,7 +67,7 @@ const banners = () => [
 
 async function refresh(everything) {
   try {
-    report = await ask("status");
+    report = await ask(`status?${new URLSearchParams({ history: selected })}`);
     heard = Date.now();
     $("offline").hidden = true;
   } catch (error) {

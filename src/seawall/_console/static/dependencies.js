@@ -76,8 +76,8 @@ function facts(part) {
   );
 }
 
-function charts({ history, capacity }) {
-  const line = (name, key, tone, filled = false) => ({ name, tone, filled, values: history[key] });
+function charts({ history = { at: [] }, capacity }) {
+  const line = (name, key, tone, filled = false) => ({ name, tone, filled, values: history[key] ?? [] });
   const calls = [line("all", "calls", "accent"), line("refused", "refused", "degraded", true), line("failed", "failed", "down", true)];
   return h(
     "div.charts",

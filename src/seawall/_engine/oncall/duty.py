@@ -70,6 +70,8 @@ class Duty:
 
     def start(self) -> None:
         """Idempotent."""
+        if self._thread is not None:
+            return
         with self._lock:
             first, self._wanted = not self._wanted, True
             if self._thread is not None or self._stop.is_set():

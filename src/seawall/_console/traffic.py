@@ -1,0 +1,34 @@
+"""A dependency's observed traffic, as sizing needs it."""
+
+from typing import NamedTuple
+
+from seawall._console.report import Refusal, named
+from seawall._engine.oncall.counts import Json, quantile
+
+_ENOUGH = 20
+
+
+class Traffic(NamedTuple):
+    """`rate` is the peak of the busiest process or gateway, since each has slots of its own."""
+
+    rate: float
+    median: float
+    p99: float
+    attempts: int
+    #: Why these figures should not be trusted, or "".
+    doubt: str
+    part: Json
+
+
+def traffic(report: Json, name: str) -> Traffic:
+    parts = named(report["dependencies"], name)
+    if name not in parts:
+        raise Refusal(f"each cell is sized by itself: name one of {', '.join(parts)}")
+    part = parts[name]
+    latency = part["counts"]["latency"]
+    attempts, median, p99 = sum(latency["counts"]), quantile(latency, 0.5), quantile(latency, 0.99)
+    if attempts < _ENOUGH or not (median and p99 and part["peak_rate"]):
+        raise Refusal(f"only {attempts} calls to {name} have ended; sizing needs {_ENOUGH}")
+    doubt = f"{name} is {part['cause']} now, and more slots will not cure that"
+    is_sick = part["cause"] in ("slow", "failing", "throttled")
+    return Traffic(part["peak_rate"], median, p99, attempts, doubt if is_sick else "", part)
