@@ -1,0 +1,22 @@
+# The gateway. Untested: the image has not been built yet; its pip and seawall commands have run.
+#
+#   docker build -t seawall .
+#   docker run -p 8080:8080 -v "$PWD:/etc/seawall" --user "$(id -u)" seawall
+#
+# The mounted folder holds seawall.toml, and the SQLite store if that names one.
+FROM python:3.13-slim AS build
+WORKDIR /source
+COPY pyproject.toml constraints.txt README.md LICENSE ./
+COPY src src
+RUN python -m venv /opt/seawall \
+    && /opt/seawall/bin/pip install --no-cache-dir --constraint constraints.txt ".[gateway,redis,a2a]"
+
+FROM python:3.13-slim
+COPY --from=build /opt/seawall /opt/seawall
+RUN useradd --system --uid 10001 seawall && install -d -o seawall /etc/seawall
+ENV PATH=/opt/seawall/bin:$PATH
+USER seawall
+WORKDIR /etc/seawall
+EXPOSE 8080
+ENTRYPOINT ["seawall"]
+CMD ["gateway", "--listen", "0.0.0.0:8080"]
