@@ -347,3 +347,17 @@ def test_a_redirected_write_keeps_its_key(backend, options):
     api.http.post(moved, follow_redirects=True, extensions={"seawall": options})
     assert len(backend.seen) == (2 if options else 4)
     assert first not in backend.keys()[2:]
+
+
+def test_certificates_are_loaded_only_for_tls_and_once_for_all_pools(backend, monkeypatch):
+    loads, load = [], httpx.create_ssl_context
+    monkeypatch.setattr(httpx, "create_ssl_context", lambda **given: loads.append(1) or load())
+    monkeypatch.setenv("SSL_CERT_DIR", f"/nowhere/{backend.server_port}")
+    wall = seawall.Seawall({"defaults": {"retry": False}})
+    with client(wall["plain"], httpx.Client) as http:
+        assert http.get(f"{backend.url}/ok").is_success
+    assert loads == []
+    for name in ("one", "two"):
+        with client(wall[name], httpx.Client) as http, pytest.raises(httpx.ConnectError):
+            http.get(closed_port().replace("http", "https"))
+    assert loads == [1]

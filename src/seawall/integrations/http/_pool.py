@@ -14,10 +14,11 @@ import socket
 import ssl
 import threading
 import urllib.request
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, Self, cast
 
 from seawall._engine.partition import Partition
 from seawall.integrations.http._library import as_stream, library_of
@@ -109,7 +110,8 @@ class Pool:
             for index in range(len(self._idle) - 1, -1, -1):
                 if self._idle[index].use == use:
                     return _Line(use, self._idle.pop(index).transport)
-        options = self._options | {"verify": self._context(library), "cert": None}
+        context = _trusting_nobody() if url.scheme == "http" else self._context(library)
+        options = self._options | {"verify": context, "cert": None}
         options["limits"] = library.Limits(keepalive_expiry=_KEEP_ALIVE)
         if options.get("proxy") is None and options.get("trust_env", True):
             options["proxy"] = None if options.get("uds") else _proxy_from_environment(url)
@@ -121,9 +123,7 @@ class Pool:
         settings = self._partition.settings
         with self._lock:
             if self._tls is None or self._tls[0] is not settings.tls:
-                names = self._options.keys() & {"verify", "cert", "trust_env"}
-                given = {name: self._options[name] for name in names}
-                context = settings.ssl_context() or library.create_ssl_context(**given)
+                context = settings.ssl_context() or tls_context(library, self._options)
                 self._tls = settings.tls, context
             return self._tls[1]
 
@@ -154,6 +154,27 @@ class Pool:
             with suppress(RuntimeError):  # Its loop has closed; the collector has the socket.
                 loop.call_soon_threadsafe(self._discard, line)
         return None
+
+
+@cache
+def _trusting_nobody() -> ssl.SSLContext:
+    """For a line that speaks no TLS, so that it loads no certificates."""
+    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+
+
+def tls_context(library: Any, options: Mapping[str, Any]) -> ssl.SSLContext:
+    """The context for a transport's `options`. The usual one is shared, and so loaded once."""
+    given = {name: options[name] for name in options.keys() & {"verify", "cert", "trust_env"}}
+    if given.get("verify", True) is not True or given.get("cert") is not None:
+        return cast(ssl.SSLContext, library.create_ssl_context(**given))
+    # Each connection sets its ALPN protocols on the context, so HTTP/2 needs one of its own.
+    kind = bool(options.get("http2")), *map(os.environ.get, ("SSL_CERT_FILE", "SSL_CERT_DIR"))
+    return _usual_context(library, given.get("trust_env", True), kind)
+
+
+@lru_cache(maxsize=8)
+def _usual_context(library: Any, trust_env: bool, kind: object) -> ssl.SSLContext:
+    return cast(ssl.SSLContext, library.create_ssl_context(trust_env=trust_env))
 
 
 def _proxy_from_environment(url: Any) -> str | None:

@@ -19,6 +19,7 @@ from seawall._policy.outcome import Executed
 from seawall._wire import sse
 from seawall._wire.exceptions import failure_of
 from seawall._wire.mcp import SESSION_HEADER
+from seawall.integrations.http._pool import tls_context
 from seawall.integrations.mcp._sending import SENDING, Sending
 
 _CONNECT_SECONDS = 5.0
@@ -35,7 +36,8 @@ async def http_transport(
     limits = httpx2.Limits(
         max_connections=None, max_keepalive_connections=settings.slots, keepalive_expiry=3.0
     )
-    pool = httpx2.AsyncHTTPTransport(verify=settings.ssl_context() or True, limits=limits)
+    tls = settings.ssl_context() or tls_context(httpx2, {})
+    pool = httpx2.AsyncHTTPTransport(verify=tls, limits=limits)
     async with (
         httpx2.AsyncClient(
             transport=_Watched(pool),
