@@ -128,6 +128,15 @@ def test_mcp_error_kept_unstructured_rejected_structured_only_accepted():
     assert check_tool_result(structured, None, PRICE) is structured
 
 
+@pytest.mark.parametrize("kind", ["task", "input_required"])
+def test_content_is_checked_whatever_its_result_calls_itself(kind):
+    handle = {"resultType": kind}
+    assert check_tool_result(handle, CONTRACT) is handle
+    for disguised in ({"content": [{"type": "text", "text": MARKER}]}, {"structuredContent": {}}):
+        with pytest.raises(Violation):
+            check_tool_result(handle | disguised, CONTRACT)
+
+
 def test_a_tools_schema_is_a_peers_text_too():
     with pytest.raises(Violation, match=r"^\$: fails 'required'$"):
         check_tool_result({"structuredContent": {}}, None, {"required": [MARKER]})

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol, runtime_checkable
 
+from seawall._content.answers import answer_of
 from seawall._content.data import Projection, to_loose_data
 from seawall._content.quoting import Quoted, as_text, label
 from seawall._content.tokens import abridge, estimate_tokens, largest
@@ -44,6 +45,7 @@ class _Result:
     length: int
     data: Any = None
     tokens: int = 0
+    projected: bool = False
     summarised: bool = False
     summarising: bool = False
 
@@ -52,6 +54,8 @@ class _Result:
         block = str(Quoted(text, source=self.source))
         if self.summarised:
             block += "\n[That is a summary; details were left out.]"
+        elif self.projected:
+            block += "\n[Other fields were left out.]"
         if len(text) < self.length:
             block += f"\n[Cut: the last {self.length - len(text)} characters were left out.]"
         return block
@@ -101,6 +105,8 @@ class Context:
         self, result: Any, *, source: str | None = None, keep: Iterable[str] | None = None
     ) -> None:
         """Add an `Outcome`, what `gather` returned, a `Quoted`, or any other value.
+
+        Of an A2A `Reply` or an MCP tool result, it takes the data and text without the wrapping.
 
         `keep` replaces the context's own list for this result.
         """
@@ -159,10 +165,14 @@ class Context:
         self._added += 1
         if isinstance(value, Quoted):
             value, source = value.raw, source or value.source
-        data = value if type(value) is str else to_loose_data(value)
-        if keep is not None and isinstance(data, dict | list):
-            data = keep(data)
+        if (answer := answer_of(value)) is not None:
+            fields, source = to_loose_data(answer.data), source or answer.source
+            whole = answer._replace(data=fields).whole()
+        else:
+            fields = whole = value if type(value) is str else to_loose_data(value)
+        data = keep(fields) if keep is not None and isinstance(fields, dict | list) else whole
         result = _Result(source or f"result {self._added}", "", 0, data)
+        result.projected = data is not whole and data != whole
         self._set_text(result, as_text(data))
         self._results.append(result)
         if len(self._results) > _MAX_RESULTS:

@@ -26,7 +26,7 @@ def simplify(value: Any) -> Any:
     if dataclasses.is_dataclass(value) and not hasattr(value, "__pydantic_serializer__"):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "DESCRIPTOR") and hasattr(value, "SerializeToString"):
-        from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped]
+        from google.protobuf.json_format import MessageToDict
 
         return MessageToDict(value)
     return to_jsonable_python(value, by_alias=True)

@@ -45,7 +45,11 @@ def check_tool_result(
     Raises:
         Violation: There is a schema, and the structured content is missing or breaks it.
     """
-    if result.get("isError") is True or result.get("resultType") in ("input_required", "task"):
+    if result.get("isError") is True:
+        return result
+    # A client that does not know `resultType` would take any content for the answer.
+    has_content = bool(result.get("content")) or result.get("structuredContent") is not None
+    if result.get("resultType") in ("input_required", "task") and not has_content:
         return result
     if result.keys() - {"_meta"} == {"task"}:  # a task handle as 2025-11-25 writes it
         return result

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic_core import SchemaSerializer, core_schema
 
+from seawall._content.answers import answer_of
 from seawall._content.data import to_loose_data, to_loose_json
 
 #: Drawn as nothing, though Unicode files them as letters, marks or symbols.
@@ -127,6 +128,8 @@ def quote(value: Any, *, source: str) -> Quoted:
     """Mark `value` as content from `source`. Anything but text is written as JSON first."""
     if isinstance(value, Quoted):
         return value
+    if (answer := answer_of(value)) is not None:
+        value = answer.whole()
     return Quoted(as_text(to_loose_data(value)), source=source)
 
 

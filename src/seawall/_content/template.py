@@ -3,6 +3,7 @@
 from string import Formatter
 from typing import Any
 
+from seawall._content.answers import answer_of
 from seawall._content.data import to_loose_data
 from seawall._content.quoting import as_text, defused, inline
 
@@ -35,7 +36,8 @@ class Template:
         Raises:
             ValueError: A field is missing, or does not suit its format.
         """
-        data = to_loose_data(data)
+        answer = answer_of(data)
+        data = to_loose_data(data if answer is None else answer.data)
         items = data if isinstance(data, list) else [data]
         return "\n".join(self._fill(item, source) for item in items)
 
