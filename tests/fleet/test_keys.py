@@ -10,9 +10,9 @@ from decimal import Decimal
 
 import pytest
 from a2a.types import Task
-from pydantic import BaseModel
+from pydantic import BaseModel, RootModel
 
-from seawall import Transient
+from seawall import Transient, quote
 from seawall._engine.fleet import keys
 from seawall._engine.fleet.results import pack, unpack
 from seawall._policy.errors import KeyConflict
@@ -27,6 +27,18 @@ class Receipt(BaseModel):
     total: Decimal
     at: datetime.datetime
     note: str = ""
+
+
+class Numbers(RootModel[list[int]]):
+    pass
+
+
+class Open(BaseModel, extra="allow"):
+    _seen: int = 0
+
+    def seen(self):
+        self._seen += 1
+        return self
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,8 +175,11 @@ async def test_a_result_reached_during_an_outage_is_shared_after_it(walls, redis
         {1: (b"\xff", {2**70}), ("a",): datetime.date(2026, 1, 2)},
         Parcel(uuid.UUID(int=5), [RECEIPT, Colour.RED]),
         Task(id="task", context_id="context"),
+        Numbers([1, 2]),
+        Open(more=1).seen(),
+        [quote("text", source="web"), frozenset([datetime.timedelta(1, 2)]), datetime.time(3)],
     ],
-    ids=range(5),
+    ids=range(8),
 )
 def test_results_come_back_equal_and_of_the_same_types(value):
     copy = unpack(json.loads(json.dumps(pack(value))))
@@ -173,8 +188,14 @@ def test_results_come_back_equal_and_of_the_same_types(value):
 
 def test_a_class_that_is_not_loaded_or_is_of_another_sort_is_not_built():
     for name in ("absent_module:Receipt", "builtins:dict"):
-        with pytest.raises(ValueError, match="not loaded"):
+        with pytest.raises(ValueError, match="can't be rebuilt"):
             unpack(["dataclass", [], name])
+
+
+def test_a_model_whose_fields_have_changed_since_is_not_built():
+    stored = json.dumps(pack(RECEIPT)).replace('"total"', '"amount"')
+    with pytest.raises(ValueError, match="can't be rebuilt"):
+        unpack(json.loads(stored))
 
 
 def test_a_value_that_contains_itself_is_refused():

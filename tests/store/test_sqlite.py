@@ -23,6 +23,7 @@ from seawall._store import (
     sqlite_file,
 )
 from seawall._store.base import FORMAT
+from tests.store.conftest import until
 
 FORMAT_1 = Path(__file__).parent / "data" / "format-1.sqlite"
 
@@ -123,6 +124,31 @@ def test_a_file_that_cannot_be_used_is_named_and_left_alone(path, store, spoil, 
     assert path.read_bytes() == before
 
 
+@pytest.mark.parametrize("checked_at_first", [True, False])
+def test_a_file_with_one_damaged_page_takes_no_more_writes(
+    path, store, monkeypatch, checked_at_first
+):
+    with closing(open_store(SqliteUrl(path))) as earlier:
+        earlier.add(Draft("hold", 1))
+        earlier.audit("still readable")
+    sound = path.read_bytes()
+    [(page,)] = sql(path, "SELECT rootpage FROM sqlite_master WHERE name = 'records'")
+    damaged = sound[: (page - 1) * 4096] + b"?" * 4096 + sound[page * 4096 :]
+    path.write_bytes(damaged)
+    if not checked_at_first:
+        monkeypatch.setattr(sqlite_file, "_CHECKED_BYTES", 0)
+        with pytest.raises(StoreUnreadable):
+            store.records()
+    for _ in range(2):
+        with pytest.raises(StoreUnreadable, match="corrupt"):
+            store.put("elsewhere", "key", 1, ttl=60)
+    assert store.trail()[0].data == "still readable"
+    store.close()
+    assert path.read_bytes() == damaged
+    path.unlink()
+    assert store.add(Draft("hold", 2))
+
+
 def test_a_migration_by_a_newer_release_stops_a_running_process(path, store):
     store.check()
     sql(path, "PRAGMA user_version = 2")
@@ -185,7 +211,7 @@ import os, sys
 from pathlib import Path
 from seawall._config.store import Fleet, SqliteUrl
 from seawall._engine.storage import Storage
-from seawall._store import Draft
+from seawall._store import Draft, sqlite
 
 for _ in sys.stdin:  # a child for each line, so that the imports are paid for once
     if (pid := os.fork()) == 0:
@@ -205,16 +231,18 @@ def test_every_id_returned_survives_kill_9_at_random_points(path, store, tmp_pat
     command = [sys.executable, "-c", WRITE, path, returned]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "bufsize": 0}
     with subprocess.Popen(command, **pipes) as one, subprocess.Popen(command, **pipes) as two:
-        rounds = 0
-        while rounds < 20 or returned.stat().st_size < 17 * 50:
-            rounds += 1
-            pids = []
+        for round in range(30):
+            pids, before = [], returned.stat().st_size
             for parent in (one, two):
                 parent.stdin.write(b"\n")
                 pids.append(int(parent.stdout.readline()))
-            for pid in pids:
-                time.sleep(chance.uniform(0, 0.002 * min(rounds, 50)))
-                os.kill(pid, 9)
+            try:
+                if round >= 10:  # The first rounds die while they make or open the file.
+                    until(lambda before=before: returned.stat().st_size > before + 17)
+            finally:
+                for pid in pids:
+                    time.sleep(chance.uniform(0, 0.02))
+                    os.kill(pid, 9)
     kept = {record.id for record in store.records(limit=100_000)}
     assert set(returned.read_text().split()) <= kept
     assert sql(path, "PRAGMA integrity_check") == [("ok",)]

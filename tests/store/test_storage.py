@@ -208,3 +208,22 @@ for n in range(30):
 def test_a_program_that_ends_without_closing_loses_nothing(tmp_path):
     subprocess.run([sys.executable, "-c", EXIT], cwd=tmp_path, check=True)
     assert len(stored(parse_store_url("sqlite:///seawall.db", tmp_path))) == 30
+
+
+def test_a_store_that_takes_the_probe_but_no_record_stays_down(connect, monkeypatch):
+    storage, changes, refused = connect("sqlite:///seawall.db"), [], []
+    storage.on_health(lambda health: changes.append(health.state))
+
+    def refuse(draft):
+        refused.append(draft.id)
+        raise StoreUnavailable("the disk is nearly full")
+
+    draft = Draft("hold", 1)
+    storage._spool.keep(draft)
+    with monkeypatch.context() as patch:
+        patch.setattr(storage._store, "add", refuse)
+        storage.start()
+        until(lambda: len(refused) > 3)
+        assert changes == ["down"]
+    until(lambda: changes == ["down", "up"])
+    assert storage.call_sync(lambda store: store.record(draft.id))

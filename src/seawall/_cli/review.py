@@ -18,7 +18,8 @@ from seawall._config.references import load_reference
 from seawall._config.root import Config
 from seawall._content.quoting import printable
 from seawall._engine.review import records
-from seawall._store import Record, Store
+from seawall._store import Record, Store, StoreError
+from seawall._store.spool import Spool
 from seawall.integrations._replay import is_safe_to_replay, replay
 
 _ids = click.argument("ids", nargs=-1, required=True)
@@ -38,6 +39,12 @@ def _filters(function: Callable[..., None]) -> Callable[..., None]:
 @contextmanager
 def _opened(path: Path) -> Iterator[tuple[Config, Store]]:
     with stored(path) as source:
+        assert source.config.store is not None
+        spool = Spool(source.config.store, source.config.fleet.spool)
+        try:  # The process that left them there may be gone.
+            spool.hand_over(source.store)
+        except (StoreError, OSError) as error:
+            click.echo(printable(f"Some records still wait in {spool.folder}: {error}"), err=True)
         yield source.config, source.store
 
 

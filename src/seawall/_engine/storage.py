@@ -11,15 +11,18 @@ import logging
 import math
 import os
 import queue
+import sys
 import threading
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from seawall._config.store import Fleet, RedisUrl, SqliteUrl
+from seawall._engine.clocks import in_real_time
 from seawall._store import (
     RECORDS,
     Draft,
@@ -27,10 +30,11 @@ from seawall._store import (
     Limits,
     Store,
     StoreError,
+    StoreFull,
     StoreUnavailable,
     open_store,
 )
-from seawall._store.spool import Spool, spool_folder
+from seawall._store.spool import Spool
 
 T = TypeVar("T")
 log = logging.getLogger("seawall")
@@ -92,6 +96,7 @@ class Storage:
         self.fleet = fleet
         #: The longest that `call` waits: for the job in front, then for its own.
         self.patience = 2 * fleet.timeout
+        self._longest_flush = 2 * self.patience + 5
         self._closed = False
         self._routines: dict[Routine, None] = {}
         self._watches: dict[_Watch, None] = {}
@@ -108,8 +113,7 @@ class Storage:
         """Everything that a forked child must not share with its parent."""
         limits = Limits(resolved_seconds=self.fleet.retention)
         self._store = open_store(self.url, timeout=self.fleet.timeout, limits=limits)
-        folder = spool_folder(self.url, self.fleet.spool)
-        self._spool = Spool(folder, settle=isinstance(self.url, RedisUrl))
+        self._spool = Spool(self.url, self.fleet.spool)
         self._jobs: queue.SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None]
         self._jobs = queue.SimpleQueue()
         self._lock = threading.RLock()
@@ -143,6 +147,8 @@ class Storage:
 
     async def wait(self, future: Future[T]) -> T:
         """The result, within `patience`. If the caller leaves, a job not yet begun is dropped."""
+        if not in_real_time():  # The loop would jump to the timeout, so no time passes instead.
+            return self.wait_sync(future)
         try:
             return await asyncio.wait_for(asyncio.wrap_future(future), self.patience)
         except TimeoutError:
@@ -229,6 +235,12 @@ class Storage:
                 thread = threading.Thread(target=target, name=f"seawall-{name}", daemon=True)
                 thread.start()
                 self._threads.append(thread)
+        _flush_when_a_child_ends(self)
+
+    def flush(self) -> None:
+        """Wait for the jobs that are queued now, for a few timeouts at most."""
+        if self.started:
+            wait([self._enqueue(lambda: None)], self._longest_flush)
 
     def close(self) -> None:
         """Finish the queued jobs and stop. It blocks, for a few timeouts at most."""
@@ -240,7 +252,7 @@ class Storage:
             self._closed = True
             self._jobs.put(None)
         self._alarm.set()
-        deadline = time.monotonic() + 2 * self.patience + 5
+        deadline = time.monotonic() + self._longest_flush
         for thread in self._threads:
             if thread is not threading.current_thread():
                 thread.join(max(0.0, deadline - time.monotonic()))
@@ -325,6 +337,8 @@ class Storage:
         try:
             if not self._closed:
                 self._check(self._store)
+                with suppress(StoreFull, OSError):  # A nearly full disk takes the check, not these.
+                    self._spool.deliver(self._store)
                 self._run_everything_soon()
                 self._set_fault(None)
         except StoreUnavailable as error:
@@ -412,6 +426,20 @@ _all: weakref.WeakSet[Storage] = weakref.WeakSet()
 def _close_all() -> None:
     for storage in list(_all):
         storage.close()
+
+
+def _flush_when_a_child_ends(storage: Storage) -> None:
+    """A process that `multiprocessing` has forked ends without running `atexit`."""
+    module = sys.modules.get("multiprocessing")
+    if module is not None and module.parent_process() is not None:
+        from multiprocessing.util import Finalize
+
+        Finalize(None, _flush, (weakref.ref(storage),), exitpriority=0)
+
+
+def _flush(reference: weakref.ref[Storage]) -> None:
+    if (storage := reference()) is not None:
+        storage.flush()
 
 
 def _reset_all() -> None:

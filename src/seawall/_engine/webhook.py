@@ -3,11 +3,14 @@
 import http.client
 import json
 import logging
+import math
 import threading
+import time
 import urllib.error
 import urllib.request
 from collections import deque
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -46,30 +49,41 @@ class Webhook:
 
     def send(self, message: Mapping[str, Any]) -> None:
         with self._lock:
+            self._forget_parent()
             if len(self._waiting) >= MAX_WAITING:
                 _log.error(
                     "the webhook at %s is too far behind; a message was not sent", self._host
                 )
                 return
             self._waiting.append(json.dumps(message).encode())
-            if self._thread is None or not self._thread.is_alive():  # dead after a fork
-                self._thread = threading.Thread(
-                    target=self._drain, name="seawall-webhook", daemon=True
-                )
-                self._thread.start()
+            if self._thread is None:
+                thread = threading.Thread(target=self._drain, name="seawall-webhook", daemon=True)
+                with suppress(RuntimeError):  # none starts while Python exits; `close` sends then
+                    thread.start()
+                    self._thread = thread
 
     def close(self) -> None:
         """Give the waiting messages one try each, for a few seconds at most."""
         self._closing.set()
+        with self._lock:
+            self._forget_parent()
         if (thread := self._thread) is not None:
             thread.join(_TIMEOUT)
+        else:
+            self._drain(time.monotonic() + _TIMEOUT)
         if self._waiting:
             _log.error(
                 "%d messages to the webhook at %s were not sent", len(self._waiting), self._host
             )
 
-    def _drain(self) -> None:
-        while True:
+    def _forget_parent(self) -> None:
+        """After a fork the thread is dead, and what waited is the parent's to send."""
+        if (thread := self._thread) is not None and not thread.is_alive():
+            self._thread = None
+            self._waiting.clear()
+
+    def _drain(self, deadline: float = math.inf) -> None:
+        while time.monotonic() < deadline:
             with self._lock:
                 if not self._waiting:
                     self._thread = None

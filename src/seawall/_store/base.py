@@ -225,6 +225,10 @@ class Store(ABC):
         """
 
     @abstractmethod
+    def scrub(self) -> None:
+        """Remove the traces of replaced data from the store's files, where it has a way to."""
+
+    @abstractmethod
     def claim(self, kind: str, *, lease: float, limit: int = 1) -> list[Record]:
         """Take records that are due, longest overdue first, and hide them for `lease` seconds.
 

@@ -124,6 +124,9 @@ class RedisStore(Store):
         )
         return _record(row, now) if row else None
 
+    def scrub(self) -> None:
+        """The server rewrites its files on a schedule that is its operator's to set."""
+
     def claim(self, kind: str, *, lease: float, limit: int = 1) -> list[Record]:
         arguments = (check_word(kind), millis(lease), check_page(limit))
         rows, now = self._run("claim", _RECORD_KEYS, *arguments)

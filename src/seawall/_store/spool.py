@@ -24,7 +24,7 @@ _BATCH = 20
 _ABANDONED = 3600.0
 
 
-def spool_folder(url: SqliteUrl | RedisUrl, chosen: Path | None) -> Path:
+def _folder(url: SqliteUrl | RedisUrl, chosen: Path | None) -> Path:
     """Each store has a folder of its own, so that no record reaches the wrong one."""
     if isinstance(url, SqliteUrl) and chosen is None:
         return url.path.with_name(f"{url.path.name}-spool")
@@ -37,12 +37,12 @@ def spool_folder(url: SqliteUrl | RedisUrl, chosen: Path | None) -> Path:
 class Spool:
     """One file a record. Any process may deliver any file, since a repeat is harmless."""
 
-    def __init__(self, folder: Path, *, settle: bool) -> None:
-        self.folder = folder
+    def __init__(self, url: SqliteUrl | RedisUrl, chosen: Path | None) -> None:
+        self.folder = _folder(url, chosen)
         #: Records on disk, as last counted.
         self.waiting = 0
         self._size = 0
-        self._settle = settle
+        self._settle = isinstance(url, RedisUrl)
         self._unsettled: deque[tuple[float, Draft]] = deque(maxlen=MAX_FILES)
         self._lock = threading.Lock()
 
@@ -90,6 +90,12 @@ class Spool:
                 path.unlink(missing_ok=True)
             self.waiting = max(0, self.waiting - 1)
         return len(paths) > _BATCH
+
+    def hand_over(self, store: Store) -> None:
+        """Deliver every file, from a process that will not stay to see the records settle."""
+        for path in self._scan():
+            if (draft := _read(path)) is not None and not (store.add(draft) and self._settle):
+                path.unlink(missing_ok=True)
 
     def _full(self) -> bool:
         return self.waiting >= MAX_FILES or self._size >= MAX_SIZE

@@ -139,6 +139,9 @@ class SqliteStore(Store):
 
         return self._file.run("durable", work) if is_word(id) else None
 
+    def scrub(self) -> None:
+        self._file.empty_log()
+
     def claim(self, kind: str, *, lease: float, limit: int = 1) -> list[Record]:
         check_word(kind)
         check_page(limit)

@@ -18,6 +18,8 @@ T = TypeVar("T")
 Mode = Literal["read", "write", "durable"]
 
 _APPLICATION_ID = int.from_bytes(b"SWAL")
+#: A file up to this size is checked whole before the first write. A larger one would hold up calls.
+_CHECKED_BYTES = 8 * 2**20
 
 #: Step n takes a file from format n to n + 1. A released step never changes: add the next one.
 #: Times are Unix milliseconds.
@@ -62,6 +64,10 @@ class SqliteFile:
         self._db: sqlite3.Connection | None = None
         self._inode = 0
         self._durable = False
+        self._checked = False
+        #: Whether damage has been met, and the state of the file when a check last confirmed it.
+        self._suspect = False
+        self._damaged: tuple[int, int, int] | None = None
         self._jitter = random.Random()
         with _registry_lock:
             _files.add(self)
@@ -80,8 +86,19 @@ class SqliteFile:
                 except (sqlite3.Error, OSError, ValueError) as error:
                     busy = _code(error) in (sqlite3.SQLITE_BUSY, sqlite3.SQLITE_PROTOCOL)
                     if not busy or time.monotonic() > deadline:
+                        self._suspect |= _code(error) == sqlite3.SQLITE_CORRUPT
                         self.close()
                         raise self._explain(error) from error
+            time.sleep(self._jitter.uniform(0.0002, 0.002))
+
+    def empty_log(self) -> None:
+        """Empty the -wal file, which keeps old pages. Left undone if others stay busy too long."""
+        deadline = time.monotonic() + self._timeout
+        while time.monotonic() < deadline:
+            with self._lock, suppress(sqlite3.Error):
+                db = self._db
+                if db is None or not db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                    return
             time.sleep(self._jitter.uniform(0.0002, 0.002))
 
     def close(self) -> None:
@@ -96,6 +113,8 @@ class SqliteFile:
             self.close()
             self._db = self._open()
         db = self._db
+        if mode != "read" and (self._suspect or not self._checked):
+            self._refuse_damaged(db)
         if mode != "read" and self._durable != (mode == "durable"):
             db.execute(f"PRAGMA synchronous = {'FULL' if mode == 'durable' else 'NORMAL'}")
             self._durable = mode == "durable"
@@ -109,6 +128,23 @@ class SqliteFile:
             db.rollback()
             raise
         return result
+
+    def _refuse_damaged(self, db: sqlite3.Connection) -> None:
+        """Most writes would miss a damaged page and succeed. What can be read may still be."""
+        stat = self._path.stat()
+        state = (stat.st_ino, stat.st_size, stat.st_mtime_ns)
+        is_due = self._suspect or stat.st_size <= _CHECKED_BYTES
+        if is_due and (state == self._damaged or not _is_sound(db)):
+            self._suspect, self._damaged = True, state
+            self.close()  # so that a copy restored in its place is read afresh
+            raise self._corrupt("it fails SQLite's integrity check")
+        self._checked, self._suspect = True, False
+
+    def _corrupt(self, cause: object) -> StoreUnreadable:
+        return StoreUnreadable(
+            f"{self._path} is corrupt or is not a Seawall store ({cause}); it was left as it "
+            "is: restore it from a backup, or move it away to start an empty one"
+        )
 
     def _replaced(self) -> bool:
         try:
@@ -129,7 +165,7 @@ class SqliteFile:
             _make_private(path)
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = FULL")
-            db.execute("PRAGMA secure_delete = FAST")
+            db.execute("PRAGMA secure_delete = ON")
             db.execute(f"PRAGMA journal_size_limit = {16 * 2**20}")
             self._durable = True
             if found < FORMAT:
@@ -167,10 +203,7 @@ class SqliteFile:
     def _explain(self, error: Exception) -> StoreUnavailable:
         code = _code(error)
         if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB) or isinstance(error, ValueError):
-            return StoreUnreadable(
-                f"{self._path} is corrupt or is not a Seawall store ({error}); it was left as it "
-                "is: restore it from a backup, or move it away to start an empty one"
-            )
+            return self._corrupt(error)
         cause = {
             sqlite3.SQLITE_FULL: "the disk is full",
             sqlite3.SQLITE_IOERR: "a read or write failed; the disk may be full or over its quota",
@@ -182,6 +215,15 @@ class SqliteFile:
 
 def _code(error: Exception) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def _is_sound(db: sqlite3.Connection) -> bool:
+    try:
+        return db.execute("PRAGMA integrity_check(1)").fetchall() == [("ok",)]
+    except sqlite3.Error as error:
+        if _code(error) != sqlite3.SQLITE_CORRUPT:
+            raise
+        return False
 
 
 def _make_private(path: Path) -> None:

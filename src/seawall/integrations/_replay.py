@@ -61,7 +61,7 @@ async def replay(
 async def _send_message(wall: Seawall, name: str, skill: str, stored: Any) -> Outcome[Any]:
     with needs_extra("a2a"):
         from a2a.types import Message
-        from google.protobuf.json_format import ParseDict, ParseError  # type: ignore[import-untyped]
+        from google.protobuf.json_format import ParseDict, ParseError
 
         from seawall.integrations.a2a import A2AClient
 

@@ -9,7 +9,8 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from seawall._engine.fleet.link import Link, in_real_time, namespace_of, store_is_down
+from seawall._engine.clocks import in_real_time
+from seawall._engine.fleet.link import Link, namespace_of, store_is_down
 from seawall._engine.fleet.results import pack, unpack
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Executed, Fallback, Status

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import hashlib
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from seawall._engine.context import CLOCK
 from seawall._engine.fleet.census import Census
 from seawall._engine.fleet.outbox import Outbox
 from seawall._engine.storage import Storage
@@ -20,11 +18,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _RETRY_AFTER = 1.0
-
-
-def in_real_time() -> bool:
-    """A test on virtual time neither waits for the store nor leaves its faults there."""
-    return CLOCK.get() is time.monotonic
 
 
 def namespace_of(sort: str, dependency: str) -> str:

@@ -6,7 +6,8 @@ from contextlib import suppress
 from dataclasses import asdict
 
 from seawall._engine.affinity import Name, Owner
-from seawall._engine.fleet.link import Link, in_real_time, namespace_of
+from seawall._engine.clocks import in_real_time
+from seawall._engine.fleet.link import Link, namespace_of
 from seawall._store import StoreError, key_of
 
 KEEP = 7 * 86400.0

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from seawall._engine.fleet.link import Link, in_real_time
+from seawall._engine.clocks import in_real_time
+from seawall._engine.fleet.link import Link
 from seawall._policy.breaker import CLOSED, HALF_OPEN, OPEN
 from seawall._policy.faults import Fault, refusal
 from seawall._store import ABSENT, Entry, Store, StoreError, key_of

@@ -7,7 +7,7 @@ import base64
 import dataclasses
 import sys
 from collections.abc import Callable
-from datetime import date, datetime
+from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from typing import Any
@@ -15,14 +15,16 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
+from seawall._content.quoting import Quoted
 from seawall._store import MAX_BYTES
 
 _MAX_DEPTH = 50
 _MAX_PARTS = 100_000
-_GROUPS: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple, "set": set}
+_GROUPS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _TEXTS: dict[str, tuple[type, Callable[[str], Any]]] = {
     "datetime": (datetime, datetime.fromisoformat),
     "date": (date, date.fromisoformat),
+    "time": (time, time.fromisoformat),
     "decimal": (Decimal, Decimal),
     "uuid": (UUID, UUID),
 }
@@ -60,10 +62,14 @@ class _Packer:
             return value
         if kind is dict:
             return ["dict", pairs(value)]
-        if kind in (list, tuple, set):
+        if kind in _GROUPS.values():
             return [kind.__name__, [self.pack(item, depth + 1) for item in value]]
         if kind is bytes:
             return ["bytes", self._base64(value)]
+        if kind is timedelta:
+            return ["timedelta", [value.days, value.seconds, value.microseconds]]
+        if kind is Quoted:
+            return ["quoted", [self.pack(value.raw, depth), value.source]]
         for tag, (text_type, _) in _TEXTS.items():
             if kind is text_type:
                 return [tag, str(value)]
@@ -74,7 +80,9 @@ class _Packer:
             if isinstance(value, Enum):
                 return ["enum", self.pack(value.value, depth + 1), name]
             if isinstance(value, BaseModel):
-                return ["model", [pairs(dict(value)), sorted(value.model_fields_set)], name]
+                state = value.__getstate__()
+                state["__dict__"] = {field: vars(value)[field] for field in kind.model_fields}
+                return ["model", pairs(state), name]
             if dataclasses.is_dataclass(value):
                 fields = {f.name: getattr(value, f.name) for f in dataclasses.fields(value)}
                 return ["dataclass", pairs(fields), name]
@@ -82,25 +90,39 @@ class _Packer:
 
 
 def unpack(data: Any) -> Any:
-    """Raises ValueError if this process lacks one of the classes."""
+    """Raises ValueError if this process lacks one of the classes, or has another version of it."""
+    try:
+        return _unpack(data)
+    except Exception as error:
+        raise ValueError(f"it can't be rebuilt here ({type(error).__name__})") from None
+
+
+def _unpack(data: Any) -> Any:
     if not isinstance(data, list):
         return data
     tag, content, *name = data
     if tag == "dict":
         return _mapping(content)
     if tag in _GROUPS:
-        return _GROUPS[tag](unpack(item) for item in content)
+        return _GROUPS[tag](_unpack(item) for item in content)
     if tag == "bytes":
         return base64.b64decode(content)
+    if tag == "timedelta":
+        return timedelta(*content)
+    if tag == "quoted":
+        return Quoted(content[0], source=content[1])
     if tag in _TEXTS:
         return _TEXTS[tag][1](content)
     if tag == "protobuf":
         return _protobuf_class(name[0]).FromString(base64.b64decode(content))
     kind = _loaded(name[0]) if name else None
     if kind is not None and tag == "enum" and issubclass(kind, Enum):
-        return kind(unpack(content))
+        return kind(_unpack(content))
     if kind is not None and tag == "model" and issubclass(kind, BaseModel):
-        return kind.model_construct(set(content[1]), **_mapping(content[0]))
+        model, state = object.__new__(kind), _mapping(content)
+        if state["__dict__"].keys() == kind.model_fields.keys():
+            model.__setstate__(state)
+            return model
     if kind is not None and tag == "dataclass" and dataclasses.is_dataclass(kind):
         value, fields = object.__new__(kind), _mapping(content)
         if fields.keys() == {field.name for field in dataclasses.fields(kind)}:
@@ -111,7 +133,7 @@ def unpack(data: Any) -> Any:
 
 
 def _mapping(pairs: list[Any]) -> dict[Any, Any]:
-    return {unpack(key): unpack(item) for key, item in pairs}
+    return {_unpack(key): _unpack(item) for key, item in pairs}
 
 
 def _loaded(name: str) -> type | None:
@@ -128,9 +150,6 @@ def _is_protobuf(kind: type) -> bool:
 
 
 def _protobuf_class(name: str) -> Any:
-    try:
-        pool = sys.modules["google.protobuf.descriptor_pool"].Default()
-        factory = sys.modules["google.protobuf.message_factory"]
-        return factory.GetMessageClass(pool.FindMessageTypeByName(name))
-    except KeyError:
-        raise ValueError("its class is not loaded here") from None
+    pool = sys.modules["google.protobuf.descriptor_pool"].Default()
+    factory = sys.modules["google.protobuf.message_factory"]
+    return factory.GetMessageClass(pool.FindMessageTypeByName(name))

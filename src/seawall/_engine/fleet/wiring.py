@@ -12,10 +12,11 @@ import weakref
 from functools import partial
 from typing import TYPE_CHECKING
 
+from seawall._engine.clocks import in_real_time
 from seawall._engine.events import Event
 from seawall._engine.fleet import caps
 from seawall._engine.fleet.keys import SharedKey
-from seawall._engine.fleet.link import Link, in_real_time, store_is_down
+from seawall._engine.fleet.link import Link, store_is_down
 from seawall._engine.fleet.owners import SharedOwners
 from seawall._engine.fleet.peers import SharedPeers
 from seawall._engine.fleet.slots import Slots

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import inspect
 import json
 import logging
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 from seawall._config.dependency import Retry
 from seawall._config.review import Deferred as DeferredSettings
 from seawall._content.data import NOT_JSON
+from seawall._engine.clocks import detached, in_real_time
 from seawall._engine.context import Scope, scoped
 from seawall._engine.review.filing import Filing
 from seawall._engine.review.records import DEFERRED, without_payloads
@@ -62,7 +62,9 @@ class Branch(Generic[T]):
     def draft(self, facts: dict[str, Any], not_before: float) -> Draft:
         payload = {"form": "arguments", "data": json.loads(self._text), "complete": True}
         data = {**facts, "job": self.job.name, "attempts": 0, "input": payload}
-        return Draft(self.job.kind, data, "waiting", max(not_before, self.job.pause(0)))
+        draft = Draft(self.job.kind, data, "waiting", max(not_before, self.job.pause(0)))
+        self.job.expect(draft)
+        return draft
 
 
 class Job(Generic[P, T]):
@@ -109,7 +111,7 @@ class Job(Generic[P, T]):
         stopped = runner is None or runner.done() or runner.get_loop().is_closed()
         if stopped and not self._core.closed:
             self._runner = asyncio.get_running_loop().create_task(
-                self._run(), name=f"seawall-deferred-{self.name}", context=contextvars.Context()
+                self._run(), name=f"seawall-deferred-{self.name}", context=detached()
             )
 
     def close(self) -> None:
@@ -119,6 +121,13 @@ class Job(Generic[P, T]):
     def pause(self, attempts: int) -> float:
         rule = Retry.model_construct(base=self._settings.base, max=self._settings.max)
         return backoff(rule, min(attempts, 64), self._core.rng)
+
+    def expect(self, record: Draft | Record) -> None:
+        """On virtual time, make a record due by the loop's clock: the store's stands still."""
+        if record.due_in is not None and not in_real_time():
+            asyncio.get_running_loop().call_later(
+                record.due_in, self._storage.submit, lambda s: s.update(record.id, due_in=0.0)
+            )
 
     async def _run(self) -> None:
         room = asyncio.Semaphore(_AT_ONCE)
@@ -149,6 +158,8 @@ class Job(Generic[P, T]):
                 work.cancel()
             if finished and claim.record.state == "gave_up":
                 self._filing.announce(claim.record)
+            elif finished:
+                self.expect(claim.record)
         except Exception as error:  # the lease runs out, and the record is claimed again
             _log.warning(
                 "deferred work %s was left for later: %s", claim.record.id, type(error).__name__

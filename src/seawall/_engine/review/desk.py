@@ -9,6 +9,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from seawall._engine.call import NO_INPUT, Call, Lazy
+from seawall._engine.clocks import in_real_time
 from seawall._engine.context import now
 from seawall._engine.review import records
 from seawall._engine.review.deferred import Branch, Job
@@ -72,8 +73,6 @@ class Desk:
             sampler.close()
         for job in list(self._jobs.values()):
             job.close()
-        if self._filing is not None:
-            self._filing.close()
 
     def _parts_of(self, dependency: str) -> list[Partition]:
         return [part for part in self._core.partitions() if part.dependency == dependency]
@@ -87,7 +86,8 @@ class Desk:
         settings = call.partition.settings.quarantine
         if settings is None or call.partition.observing or not (self._holds and self._filing):
             return  # observing only counts; another process may be enforcing
-        self._holds.publish(call.partition.dependency, mark, settings.hold)
+        if in_real_time():
+            self._holds.publish(call.partition.dependency, mark, settings.hold)
         unix = time.time()
         failures = [
             {

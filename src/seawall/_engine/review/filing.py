@@ -5,14 +5,13 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from seawall._engine.events import Event
 from seawall._engine.review.records import SAMPLE, kind_of
 from seawall._engine.storage import Storage
 from seawall._engine.webhook import Webhook
-from seawall._store.base import Draft, Record, Store, StoreError
+from seawall._store.base import Draft, Record, Store
 
 if TYPE_CHECKING:
     from seawall._engine.core import Core
@@ -33,6 +32,7 @@ class Filing:
         self._samples_paused = False
         self._lock = threading.Lock()
         self._webhook: Webhook | None = None
+        storage.on_close(self._close)
 
     def file(self, draft: Draft) -> Future[str]:
         """The future gives the id once the record is on disk."""
@@ -91,10 +91,9 @@ class Filing:
                 self._webhook = Webhook(settings.webhook, headers)
             return self._webhook
 
-    def close(self) -> None:
+    def _close(self) -> None:
         """See the last announcements out. It blocks briefly."""
-        if self._core.config.review.webhook is not None and self.storage.started:
-            with suppress(StoreError):
-                self.storage.call_sync(lambda store: None)  # waits behind the queued records
+        if self._core.config.review.webhook is not None:
+            self.storage.flush()
         if self._webhook is not None:
             self._webhook.close()

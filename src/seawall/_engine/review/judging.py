@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from seawall._config.review import Judge
 from seawall._content.data import to_loose_data
 from seawall._content.quoting import Quoted, as_text
+from seawall._engine.clocks import detached
 from seawall._engine.review.payload import plain
 from seawall._engine.review.types import Sample, Verdict
 
@@ -120,9 +121,7 @@ class Sampler:
         else:
             # Not create_task: an eager task factory would run the judge here, on the call path.
             work = self._work(sample)
-            self._workers.add(
-                asyncio.Task(work, loop=loop, name=name, context=contextvars.Context())
-            )
+            self._workers.add(asyncio.Task(work, loop=loop, name=name, context=detached()))
 
     async def _work(self, sample: Sample) -> None:
         _judging.set(True)

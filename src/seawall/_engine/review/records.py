@@ -126,7 +126,9 @@ def drop(store: Store, id: str, *, by: str, note: str | None = None) -> Record:
         data = {**without_payloads(record.data), **closing}
         return {"state": "dropped", "resolved": True, "data": data}
 
-    return _act(store, id, "drop", by, change)
+    record = _act(store, id, "drop", by, change)
+    store.scrub()
+    return record
 
 
 def retry_now(store: Store, id: str, *, by: str) -> Record:
