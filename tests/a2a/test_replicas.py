@@ -208,6 +208,6 @@ async def test_a_follow_up_to_a_task_that_a_fallback_took_is_tagged_too(rig):
     first.intercept = respond(429)
     others = {"spare": {"protocol": "a2a", "peers": [spare.url]}}
     client = rig.client(first, fallback="spare", retry=False, others=others)
-    task = (await events_of(client))[0].task
+    task = (await client.attempt("a room")).value.task
     out = await client.attempt(text_request("Oslo", task_id=task.id))
     assert (out.ok, out.fallback.target) == (True, "spare")
