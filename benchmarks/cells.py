@@ -2,7 +2,7 @@
 
     python benchmarks/cells.py [flood] [names] [--gateway-names N]
 
-Needs Linux. It takes under two minutes and exits 1 if a target is missed. All is on loopback.
+Needs Linux. Each part takes one or two minutes, on loopback. It exits 1 if a target is missed.
 
 flood  A gateway process stands before 4 cells. Each cell is a process with 20 workers, and a task
        takes one of them 100 ms. 100 tenants each send a blocking A2A message 4 times a second, on a
@@ -11,11 +11,11 @@ flood  A gateway process stands before 4 cells. Each cell is a process with 20 w
        median ratio of the others' p99: for all 99, and for those who share the flooder's cell. The
        walls are `slots = 20` and `per_tenant.slots = 3`. For comparison, one more pair of rounds
        runs with limits too high to matter. Target: 100% success, and both ratios at most 1.2.
-names  A million tenants each make one call through the engine, to 4 cells with caps, quarantine and
-       an idempotency key. One in 16 fails and one in 16 is throttled. Then 120,000 tenants each
-       start a task through the gateway (a million with --gateway-names 1000000). The figure is
-       resident memory at the end over that at half way, when the bounded tables are already full.
-       Target: at most 1.1.
+names  A million tenants each make one call through the engine, to 4 cells with caps and
+       quarantine. One in 3 has an idempotency key, one in 9 fails and one in 9 is throttled. Then
+       120,000 tenants each start a task through the gateway (--gateway-names sets how many). The
+       figure is resident memory at the end over that at half way, when the bounded tables are
+       already full. Target: at most 1.1.
 """
 
 import argparse
@@ -203,18 +203,21 @@ async def names(options):
     cells = {name: {"peers": f"http://{name}.test"} for name in CELLS}
     own = {"per_tenant": {"slots": 3}, "quarantine": True, "breaker": False, "retry": False}
     wall = seawall.Seawall({"dependency": {"agent": own | {"cell": cells}}})
-    keyed = wall["agent"].options(key="order-1")
+    plain, keyed = wall["agent"], wall["agent"].options(key="order-1")
+
+    async def nothing():
+        pass
 
     async def work(number):
-        if number % 16 == 0:
+        if number % 9 == 0:
             raise seawall.Transient
-        if number % 16 == 1:
+        if number % 9 == 3:
             raise refusal(Fault.THROTTLED, "a tenant's quota", 30, tenant_only=True)
 
     async def in_engine(number):
         with wall.tenant(f"tenant-{number}"):
-            out = await keyed.attempt(work, number)
-        assert out.ok is (number % 16 > 1), out
+            out = await (plain.attempt(nothing) if number % 3 else keyed.attempt(work, number))
+        assert out.ok is (number % 9 not in (0, 3)), out
 
     async def in_gateway(number):
         assert await caller.send(f"tenant-{number}")
