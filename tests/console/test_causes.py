@@ -51,6 +51,15 @@ async def test_failing_gives_since_when_and_the_next_probe():
     assert d.part["next_probe"] == pytest.approx(19.4, abs=4)
 
 
+async def test_once_calls_go_well_again_nobody_is_told_to_call_its_owner():
+    d = Watched(breaker={"cooldown": 5})
+    await d.load(4, fail)
+    await d.load(15, asyncio.sleep, 0.1)
+    assert d.verdict == ("degraded", "recovering")
+    await d.load(60, asyncio.sleep, 0.1)
+    assert d.verdict == ("healthy", "")
+
+
 async def test_timeouts_are_slow():
     d = Watched(timeout=1)
     await d.load(5, hang)

@@ -16,7 +16,7 @@ REMEDIES = {
     "poor_quality": "Call its owner, with the samples from `seawall review list --kind sample`.",
     "full": "Add capacity: `seawall size {name} --observed` proposes slots, and "
     "`seawall override {name} --slots N` applies them now.",
-    "recovering": "Nothing, unless it opens again.",
+    "recovering": "Nothing, unless it happens again.",
     "override": "Wait for it to expire, or end it: `seawall override {name} --clear`.",
 }
 _CAUSE_OF_FAULT = dict.fromkeys(ERRORS - {"busy", "open"}, "failing") | {
@@ -26,6 +26,8 @@ _CAUSE_OF_FAULT = dict.fromkeys(ERRORS - {"busy", "open"}, "failing") | {
     "resting": "throttled",
 }
 _ENOUGH = 20
+#: Trouble is over after a clean run that would have held this many errors at the recent rate.
+_UNLIKELY = 5
 #: Latency this many times the usual is slow; bucket edges alone can account for 2.5.
 _SLOWER = 3.0
 #: With no history to go by, a call is stuck after this long.
@@ -85,7 +87,10 @@ def _cause(part: Json) -> tuple[str, str]:
     if blamed.total() > allowed:
         cause, count = blamed.most_common(1)[0]
         words = {"slow": "timed out", "failing": "failed", "throttled": "were rate limited"}[cause]
-        return cause, f"{count:,} of {calls:,} calls {words} {lately}"
+        evidence = f"{count:,} of {calls:,} calls {words} {lately}"
+        if part["clean"] >= max(_ENOUGH, _UNLIKELY * calls / max(1, recent["errors"])):
+            return "recovering", f"{evidence}, but the latest {part['clean']:,} went well"
+        return cause, evidence
     busy = recent["faults"].get("busy", 0) - recent["capped"]
     if slowness := _slowness(part, is_full=busy > 0 or part["waiting"] > 0):
         return "slow", slowness

@@ -75,6 +75,7 @@ def _dependency(grouped: list[tuple[str, Json]]) -> Json:
         ),
         "slow_skills": sorted({skill for part in parts for skill in part["slow_skills"]}),
         "recent": _total(parts, "recent") | {"seconds": max(p["recent"]["seconds"] for p in parts)},
+        "clean": min((p["clean"] for p in parts if p["recent"]["errors"]), default=0),
         "peak_rate": max(rates.values()),
         "peers": [_peer(seen) for seen in views.values()],
         "tenants": {name: tenants[name] for name in busiest},

@@ -52,6 +52,7 @@ class _Memory:
     def __init__(self) -> None:
         self.past: deque[tuple[float, Json]] = deque()
         self.peak_rate = 0.0
+        self._errors = self._ok_at_last_error = 0
         self.peers: dict[str, Record] = {}
         #: When each was last seen, oldest first, and how often it has been refused.
         self.tenants: dict[str, tuple[float, int]] = {}
@@ -69,6 +70,13 @@ class _Memory:
         while len(past) > 1 and at - past[1][0] >= RECENT:
             past.popleft()
         return {**minus(counts, past[0][1]), "seconds": max(at - past[0][0], 1.0)}
+
+    def clean(self, counts: Json) -> int:
+        """Successes since an error was last seen."""
+        ok: int = counts["outcomes"]["ok"]
+        if counts["errors"] != self._errors:
+            self._errors, self._ok_at_last_error = counts["errors"], ok
+        return ok - self._ok_at_last_error
 
     def saw(self, tenant: str, at: float, refused: int = 0) -> None:
         self.tenants[tenant] = at, self.tenants.pop(tenant, (at, 0))[1] + refused
@@ -159,6 +167,7 @@ class Recorder:
             "slow_skills": list(memory.slow_skills),
             "counts": counts,
             "recent": memory.recent(counts, self._began, at),
+            "clean": memory.clean(counts),
             "peak_rate": memory.peak_rate,
             "peers": peers,
             "tenants": tenants,
