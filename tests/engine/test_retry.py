@@ -5,6 +5,7 @@ import pytest
 
 import seawall
 from seawall import Seawall
+from seawall.integrations.tools import run_tools
 from tests.engine.helpers import Backend, clock, fail, hang, ok, wall_with
 
 pytestmark = pytest.mark.virtual
@@ -155,6 +156,17 @@ async def test_a_retry_waits_out_the_rest():
     backend = Backend(seawall.RateLimited(retry_after=5, executed="no"))
     assert await wall_with()["d"].call(backend) == "ok"
     assert 5 <= backend.times[1] - backend.times[0] < 5.5
+
+
+async def test_a_model_hears_of_a_long_rest_at_once():
+    async def search():
+        raise seawall.RateLimited(retry_after=30)
+
+    wall = Seawall({"defaults": {"idempotent": True, "timeout": 5}})
+    call = {"type": "tool_use", "id": "1", "name": "search", "input": {}}
+    before = clock()
+    (result,) = await run_tools(wall, [call], {"search": search})
+    assert ("Try again in about 30 s" in result["content"], clock()) == (True, before)
 
 
 async def test_own_codes_reclassify_an_error():

@@ -1,7 +1,9 @@
 """Idempotency keys and serialised writes."""
 
 import asyncio
+import gc
 import threading
+import weakref
 from functools import partial
 
 import pytest
@@ -71,6 +73,22 @@ async def test_a_write_that_the_fallback_made_is_not_made_again():
     await holder
     assert (await wall["d"].options(key="k").attempt(primary)).fallback
     assert (primary.calls, stand_in.calls) == (0, 1)
+
+
+async def test_a_remembered_failure_does_not_keep_the_arguments_alive():
+    class Order:
+        def __repr__(self):
+            return "order 17"
+
+    keyed, backend, order = wall_with()["d"].options(key="k"), Backend(), Order()
+    backend.script, gone = [ValueError], weakref.ref(order)
+    await keyed.attempt(backend, order)
+    del order
+    gc.collect()
+    assert gone() is None
+    with pytest.raises(ValueError, match=r"^$"):
+        await keyed.call(backend, Order())
+    assert backend.calls == 1
 
 
 async def test_tenants_do_not_share_results():

@@ -7,6 +7,7 @@ one process still share the very same result.
 
 from __future__ import annotations
 
+import copy
 import threading
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable
@@ -182,10 +183,20 @@ def _conflicts(call: Call, arguments: str | None, first: str | None) -> bool:
 
 
 def _copy_of(failure: Failure) -> Failure:
-    """Without the traceback of a timeout, which would keep the first call's arguments alive."""
+    """Without tracebacks, whose frames would keep the first call's arguments alive."""
     duplicate = Failure(failure.fault)
-    duplicate.__dict__ = failure.__dict__ | {"cut_by": None}
+    error = failure.error and _twin_of(failure.error)
+    duplicate.__dict__ = failure.__dict__ | {"cut_by": None, "error": error}
     return duplicate
+
+
+def _twin_of(error: BaseException) -> BaseException:
+    """An exception of the same type and content, or else `error` itself."""
+    try:
+        twin = copy.copy(error)
+        return twin if type(twin) is type(error) and twin.args == error.args else error
+    except Exception:
+        return error
 
 
 def _inside_same_key(call: Call) -> bool:

@@ -69,5 +69,7 @@ def _delay(call: Call, failure: Failure) -> float | None:
         return delay
     if refused.fault is Fault.OPEN or refused.retry_after is None:
         return None
+    if call.options.from_model and refused.retry_after > call.timeout:
+        return None  # A whole turn waits for its slowest tool, and the model can act on the news.
     # Callers that were throttled together must not all come back in the same instant.
     return refused.retry_after + LEAST_TIME + min(delay, refused.retry_after) / 10
