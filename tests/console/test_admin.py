@@ -9,9 +9,11 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from seawall._console.sources import CoreSource
 from seawall._engine.fleet.wiring import share_local_limits
+from seawall.integrations.a2a import A2AClient
 from tests.console.conftest import STORE, TOKEN
 from tests.gateway.harness import NO_ROOTS, gateway
 from tests.review.conftest import wait_until
+from tests.support.a2a import a2a_peer, echo, fail
 
 HOTELS = {"hotels": {"protocol": "a2a", "peers": ["http://127.0.0.1:1"], "slots": 4}}
 ORDER = {"name": "hotels", "slots": 9}
@@ -137,3 +139,25 @@ def test_while_the_store_is_down_status_says_so_and_overrides_still_expire(site,
     redis_server.kill()
     wait_until(lambda: "The store is down" in str(source.report()["warnings"]))
     wait_until(lambda: wall.status()["d"].slots == 4)
+
+
+async def test_a_held_input_is_replayed_to_its_agent_once_confirmed(tmp_path):
+    async def picky(job):
+        await (fail() if job.text == "poison" else echo)(job)
+
+    root = {"store": f"sqlite:///{tmp_path}/seawall.db", "admin": {"token": TOKEN}}
+    async with a2a_peer(picky) as peer:
+        agent = {"agent": {"protocol": "a2a", "peers": [peer.url], "quarantine": True}}
+        async with gateway(agent, root, admin="127.0.0.1:0") as gw, client(gw) as admin:
+            caller = A2AClient(gw.wall, "agent")
+            for text in ("poison", "fine") * 3:
+                await caller.attempt(text)
+            async with asyncio.timeout(30):
+                while not (held := (await admin.get("/api/review")).json()["records"]):
+                    await asyncio.sleep(0.02)
+            peer.script, path = echo, f"/api/review/{held[0]['id']}"
+            asked = await admin.post(path, json={"action": "replay"}, headers=BEARER)
+            assert (asked.status_code, peer.started) == (409, 6)
+            order = {"action": "replay", "confirmed": True}
+            done = (await admin.post(path, json=order, headers=BEARER)).json()
+            assert (done["state"], peer.jobs[-1].text) == ("released", "poison")
