@@ -210,10 +210,23 @@ class Admission:
         waiter.signal.set()
 
     def _serve_one(self, now: float, lender: Attempt | None = None) -> bool:
+        has_room: bool | None = None
         for waiter in self.line.in_turn():
-            if (lender is None or waiter.lender is lender) and self._serve(waiter, now):
+            if lender is not None and waiter.lender is not lender:
+                continue
+            if has_room is False and waiter.lender is None and waiter.call.pin is None:
+                continue  # Each would search all the peers again, and find none.
+            if self._serve(waiter, now):
                 return True
+            if has_room is None:
+                has_room = self._has_room(now)
         return False
+
+    def _has_room(self, now: float) -> bool:
+        """Whether any peer has a slot for fresh work, of one tenant at least."""
+        router = self.router
+        free = (peer for peer in router.peers if len(peer.running) < router.slots)
+        return any(peer.breaker.admits(now) and peer.rests.everyone.until <= now for peer in free)
 
     def review_line(self, now: float) -> None:
         """After a change of state: serve who can now be served, and refuse who never will be."""
