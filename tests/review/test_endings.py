@@ -43,13 +43,10 @@ def run(site, program):
     subprocess.run([sys.executable, "-c", program], cwd=site.folder, check=True)
 
 
-def test_a_multiprocessing_child_files_its_records_before_it_ends(site):
-    site.wall(RATIO)
-    run(site, f"{HOLD_FIVE}\nmultiprocessing.get_context('fork').Process(target=hold).start()")
-    assert len(site.json("list")) == 5
-
-
-async def test_a_program_that_ends_without_closing_still_calls_the_webhook(site):
+@pytest.mark.parametrize(
+    "last_line", ["hold()", "multiprocessing.get_context('fork').Process(target=hold).start()"]
+)
+async def test_a_process_that_ends_without_closing_files_and_posts_its_records(site, last_line):
     posted = []
 
     async def hook(scope, receive, send):
@@ -58,7 +55,7 @@ async def test_a_program_that_ends_without_closing_still_calls_the_webhook(site)
 
     async with serve(lambda _: hook) as url:
         site.wall(f'review.webhook = "{url}"\n{RATIO}')
-        await asyncio.to_thread(run, site, f"{HOLD_FIVE}\nhold()")
+        await asyncio.to_thread(run, site, HOLD_FIVE + last_line)
     assert posted[::-1] == [record["id"] for record in site.json("list")]
     assert len(posted) == 5
 

@@ -5,6 +5,7 @@ import multiprocessing
 import subprocess
 import sys
 import threading
+from concurrent.futures import Future
 from contextlib import ExitStack, closing
 
 import pytest
@@ -69,6 +70,19 @@ async def test_a_cancelled_caller_drops_its_job_but_not_its_record(connect):
     gate.set()
     assert await storage.call(lambda store: store.record(draft.id))
     assert ran == []
+
+
+@pytest.mark.parametrize("ticks", range(3))
+async def test_a_cancel_that_arrives_with_the_result_is_not_lost(connect, ticks):
+    future = Future()
+    waiting = asyncio.create_task(connect("sqlite:///seawall.db").wait(future))
+    await asyncio.sleep(0)
+    future.set_result(1)
+    for _ in range(ticks):
+        await asyncio.sleep(0)
+    was_running = waiting.cancel()
+    await asyncio.wait([waiting])
+    assert waiting.cancelled() == was_running
 
 
 def test_the_queue_and_the_wait_are_bounded(connect, monkeypatch):

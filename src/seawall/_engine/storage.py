@@ -102,6 +102,7 @@ class Storage:
         self._watches: dict[_Watch, None] = {}
         self._listeners: list[Callable[[StoreHealth], object]] = [_log_change]
         self._closers: list[Callable[[], object]] = []
+        self._flushers: list[Callable[[], object]] = []
         self._warnings: tuple[str, ...] = ()
         self._reset()
         self._poller = self._routine(math.inf, self._poll)
@@ -150,7 +151,9 @@ class Storage:
         if not in_real_time():  # The loop would jump to the timeout, so no time passes instead.
             return self.wait_sync(future)
         try:
-            return await asyncio.wait_for(asyncio.wrap_future(future), self.patience)
+            # Not wait_for: in Python 3.11 it swallows a cancel that arrives with the result.
+            async with asyncio.timeout(self.patience):
+                return await asyncio.wrap_future(future)
         except TimeoutError:
             raise self._late() from None
 
@@ -223,6 +226,10 @@ class Storage:
         """Call `closer` while jobs are still taken, at `close` or when the program ends."""
         self._closers.append(closer)
 
+    def on_flushed(self, flusher: Callable[[], object]) -> None:
+        """Call `flusher` after the last jobs, at `flush`, at `close` or when the program ends."""
+        self._flushers.append(flusher)
+
     def start(self) -> None:
         """Start the threads. Any use does this; after a fork, it resumes routines and watches."""
         if self.started:
@@ -241,6 +248,8 @@ class Storage:
         """Wait for the jobs that are queued now, for a few timeouts at most."""
         if self.started:
             wait([self._enqueue(lambda: None)], self._longest_flush)
+        for flusher in self._flushers:
+            flusher()
 
     def close(self) -> None:
         """Finish the queued jobs and stop. It blocks, for a few timeouts at most."""
@@ -258,6 +267,8 @@ class Storage:
                 thread.join(max(0.0, deadline - time.monotonic()))
         if left := max(0, self._jobs.qsize() - 1):
             log.error("closed with %d writes to the store %s still queued", left, self.url)
+        for flusher in self._flushers:
+            flusher()
 
     # The worker
 

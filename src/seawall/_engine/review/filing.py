@@ -32,7 +32,7 @@ class Filing:
         self._samples_paused = False
         self._lock = threading.Lock()
         self._webhook: Webhook | None = None
-        storage.on_close(self._close)
+        storage.on_flushed(self._see_out)
 
     def file(self, draft: Draft) -> Future[str]:
         """The future gives the id once the record is on disk."""
@@ -91,9 +91,6 @@ class Filing:
                 self._webhook = Webhook(settings.webhook, headers)
             return self._webhook
 
-    def _close(self) -> None:
-        """See the last announcements out. It blocks briefly."""
-        if self._core.config.review.webhook is not None:
-            self.storage.flush()
+    def _see_out(self) -> None:
         if self._webhook is not None:
             self._webhook.close()
