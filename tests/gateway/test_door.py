@@ -112,6 +112,7 @@ def test_only_a_connection_that_keeps_coming_straight_back_is_paced():
         async def seconds_for(exchanges):
             began = loop.time()
             for exchange in exchanges:
+                exchange.connection.asked_at = loop.time()
                 await pacer.wait(exchange)
             return loop.time() - began
 

@@ -30,7 +30,7 @@ class Pacer:
         connection = exchange.connection
         loop = connection.listener.loop
         now = loop.time()
-        if now - connection.refused_at < _STRAIGHT_BACK:
+        if connection.asked_at - connection.refused_at < _STRAIGHT_BACK:
             turn = max(self._next_turn, now - _BURST / _PER_SECOND) + 1 / _PER_SECOND
             self._next_turn = turn = min(turn, now + _LONGEST)
             if turn > now and self._held < _MOST_HELD * connection.listener.limits.max_connections:

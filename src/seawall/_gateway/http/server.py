@@ -101,8 +101,8 @@ class Connection(asyncio.Protocol):
         self.deadline = math.inf
         #: Set while the caller is not reading; done when it reads again.
         self.writable: asyncio.Future[None] | None = None
-        #: When a wall last refused this connection, for pacing those who come straight back.
-        self.refused_at = -math.inf
+        #: When its last request came and a wall last refused it, for pacing a flood.
+        self.asked_at, self.refused_at = 0.0, -math.inf
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._surplus = self._paused = False
         # The request being read.
@@ -297,7 +297,7 @@ class Connection(asyncio.Protocol):
     def _begin(self, exchange: Exchange, refused: Refused | None) -> None:
         listener = self.listener
         self._current = exchange
-        self.deadline = math.inf
+        self.deadline, self.asked_at = math.inf, listener.loop.time()
         if refused is not None:
             listener.handler.refuse(exchange, refused)
             return
