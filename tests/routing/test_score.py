@@ -79,6 +79,19 @@ async def test_calls_that_are_minutes_apart_are_not_all_spent_on_a_dead_peer():
     assert (await pool.traffic(30_000, rate=1 / 300))[B] > 0.2
 
 
+@pytest.mark.parametrize("illness", [40, 1e6])
+async def test_in_sparse_traffic_one_bad_call_does_not_shun_a_peer_for_minutes(illness):
+    pool = Pool()
+    pool.usual = 4
+    await pool.traffic(300, rate=0.2)
+    pool.does[B] = illness
+    await pool.call(B)
+    del pool.does[B]
+    assert not pool.peer(B).doubt
+    await pool.traffic(180, rate=0.2)
+    assert (await pool.traffic(120, rate=0.2))[B] > 0.2
+
+
 async def test_a_peer_that_only_had_a_queue_is_probed_as_soon_as_it_has_drained():
     pool = await warm()
     pool.does[B] = 6

@@ -27,7 +27,8 @@ _WORTH_NAMING = 2.0
 class PeerStatus:
     """Times are in seconds, counted from the moment of the snapshot.
 
-    Among peers that are not doubted, the one with the lowest `cost` takes the next call.
+    Among peers that are not doubted, the one with the lowest `cost` takes the next call, unless it
+    has a queue.
     """
 
     url: str | None

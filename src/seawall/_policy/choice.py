@@ -1,6 +1,11 @@
-"""The choice among several peers: by standing first, and within a standing by cost."""
+"""The choice among several peers: by standing first, and within a standing by cost.
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+Peers that work on few calls at once are slow because of what they were sent. Shunning one for that
+overloads the rest. So when even the best peer has a queue, the pool is crowded, and the choice is
+made again without regard to latency.
+"""
+
+from collections.abc import Collection, Mapping, Sequence
 from random import Random
 
 from seawall._policy.breaker import CLOSED
@@ -41,11 +46,12 @@ class Chooser:
 
     def _best(
         self,
-        peers: Iterable[Peer],
+        peers: Sequence[Peer],
         tenant: str | None,
         avoid: Collection[Peer],
         held: Mapping[Peer, str],
         now: float,
+        crowded: bool = False,
     ) -> tuple[Peer | None, int]:
         norm, doubts, slots = self._norm, self._doubts, self.slots
         best, best_standing, least = None, _NOBODY, 0.0
@@ -64,6 +70,8 @@ class Chooser:
             elif (doubt := doubts.of.get(peer)) is not None:
                 due = not avoid and doubts.probe_is_due(peer, doubt, now)
                 standing = _PROBE if due else _TRIPPED if peer in held else _DOUBTED
+                if crowded and doubt.slow and not doubt.confirmed and standing == _DOUBTED:
+                    standing = _TRUSTED
             if peer in avoid:
                 standing += _AVOIDED
             if standing > best_standing:
@@ -71,9 +79,13 @@ class Chooser:
             load, slow, failing, throttled, poor = peer.health.factors(
                 norm, in_flight, silence, now
             )
-            cost = load * slow * failing * throttled * poor * (1 + _JITTER * self._random())
+            cost = load * failing * throttled * poor * (1 + _JITTER * self._random())
+            if not crowded:
+                cost *= slow
             if standing < best_standing or cost < least:
                 best, best_standing, least = peer, standing, cost
+        if not crowded and best is not None and best.has_a_queue(now - norm.queued_after):
+            return self._best(peers, tenant, avoid, held, now, crowded=True)
         return best, best_standing
 
     def _silence(self, peer: Peer, now: float) -> float:

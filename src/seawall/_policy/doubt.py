@@ -10,15 +10,13 @@ from dataclasses import dataclass
 
 from seawall._config.routing import Doubt as DoubtSettings
 from seawall._policy.changes import Change
-from seawall._policy.norm import Norm
+from seawall._policy.norm import LONGEST_ROUND, Norm
 from seawall._policy.peer import Peer
 
 #: The wait for a probe grows to this many times the first.
 _LONGEST_WAIT = 3
 #: A wait also lasts this many calls for each median in it, or sparse traffic would be all probes.
 _CALLS_PER_MEDIAN = 4
-#: But calls are waited for no longer than this many seconds for each median.
-_SECONDS_PER_MEDIAN = 4.0
 #: Each probe that fails adds this many calls to the fewest before the next, however long they take.
 _CALLS_PER_FAILED_PROBE = 6
 #: A start is worked out from an ending and a latency, which rounds.
@@ -40,6 +38,9 @@ class Doubt:
     calls: int = 0
     latest: float = 0.0
     least_calls: int = 0
+    #: When a call on it last ended, and whether a probe has been slow with no queue to blame.
+    heard_at: float = -math.inf
+    confirmed: bool = False
 
 
 class Doubts:
@@ -50,9 +51,12 @@ class Doubts:
         self.of: dict[Peer, Doubt] = {}
         self._bad_in_a_row: dict[Peer, int] = {}
 
+    @property
+    def _slow_factor(self) -> float:
+        return (self.settings or _USUAL).slow_factor
+
     def is_slow(self, peer: Peer, latency: float) -> bool:
-        factor = (self.settings or _USUAL).slow_factor
-        if latency <= self._norm.slow_after(factor):
+        if latency <= self._norm.slow_after(self._slow_factor):
             return False
         return latency > self._norm.yardstick(peer, self.of).p95
 
@@ -64,13 +68,13 @@ class Doubts:
         probes = peer.awaited(doubt.since)
         if probes and now - probes[0] > self._longest_wait():
             # Written off: with an hour's timeout, it would hide a recovery for an hour.
-            doubt.since, doubt.good = now, 0
+            doubt.since, doubt.good, doubt.confirmed = now, 0, True
             self._wait(doubt, now)
         return not probes and self.has_sat_out(peer)
 
     def _longest_wait(self) -> float:
         medians = (self.settings or _USUAL).probe_after * _LONGEST_WAIT
-        return medians * max(self._norm.median, _SECONDS_PER_MEDIAN)
+        return medians * max(self._norm.median, LONGEST_ROUND)
 
     def has_sat_out(self, peer: Peer) -> bool:
         """With calls minutes apart every wait has ended by the next, which would always be lost."""
@@ -92,12 +96,13 @@ class Doubts:
 
     def bad_call(self, peer: Peer, slow: bool, latency: float, now: float) -> None:
         if (doubt := self.of.get(peer)) is not None:
+            own_time, doubt.heard_at = min(latency, now - doubt.heard_at), now
             if _is_probe(doubt, latency, now):
                 doubt.good = 0
+                doubt.confirmed |= own_time > self._slow_factor * self._norm.usual
                 self._wait(doubt, now)
             elif slow:  # It is working off older calls, and a probe would only queue behind them.
-                patience = (self.settings or _USUAL).slow_factor * self._norm.median
-                doubt.soonest = max(doubt.soonest, now + patience)
+                doubt.soonest = max(doubt.soonest, now + self._slow_factor * self._norm.median)
         elif self.settings is not None:
             run = self._bad_in_a_row[peer] = self._bad_in_a_row.get(peer, 0) + 1
             if run < self.settings.in_a_row:
@@ -110,7 +115,10 @@ class Doubts:
         """Returns whether a doubted peer has now passed its probes."""
         self._bad_in_a_row.pop(peer, None)
         doubt = self.of.get(peer)
-        if doubt is None or self.settings is None or not _is_probe(doubt, latency, now):
+        if doubt is None or self.settings is None:
+            return False
+        doubt.heard_at = now
+        if not _is_probe(doubt, latency, now):
             return False
         # An answer in the pool's tail may be a slow peer's lucky one: it only earns another probe.
         doubt.good += not doubt.slow or latency <= self._tail()
@@ -119,8 +127,7 @@ class Doubts:
         return doubt.good >= self.settings.good_probes
 
     def _tail(self) -> float:
-        factor = (self.settings or _USUAL).slow_factor
-        return max(self._norm.p90, self._norm.slow_after(factor) / 2)
+        return max(self._norm.p90, self._norm.slow_after(self._slow_factor) / 2)
 
     def unfinished_call(self, peer: Peer, latency: float, now: float) -> None:
         """A probe that its caller gave up on, after long enough for an answer, has not passed."""
@@ -147,7 +154,7 @@ class Doubts:
         medians = (self.settings or _USUAL).probe_after * doubt.waits
         doubt.soonest = now + medians * self._norm.median
         doubt.calls = self._norm.calls + medians * _CALLS_PER_MEDIAN
-        doubt.latest = now + medians * _SECONDS_PER_MEDIAN
+        doubt.latest = now + medians * LONGEST_ROUND
         doubt.least_calls = self._norm.calls + (doubt.waits - 1) * _CALLS_PER_FAILED_PROBE
 
     def next_probe(self, doubt: Doubt, now: float) -> float:

@@ -21,6 +21,8 @@ _NEWEST = 0.2
 #: Rounds in which evidence fades to 1/e. Judges see few calls, so their word lasts longer.
 _MEMORY = 30.0
 _QUALITY_MEMORY = 500.0
+#: Rounds with no news after which it is gone. Beside idle peers, a trace would go on starving one.
+_FORGOTTEN = 36.0
 #: What is left of a latency's weight after the next call, and the weight of the pool's median.
 _KEPT = 0.92
 _PRIOR = 1.0
@@ -47,6 +49,10 @@ class Rates(NamedTuple):
     timeouts: float
     throttles: float
     quality: float
+
+
+def _left_after(rounds: float) -> float:
+    return math.exp(-rounds / _MEMORY) if rounds < _FORGOTTEN else 0.0
 
 
 def _penalty(rate: float) -> float:
@@ -95,7 +101,7 @@ class Health:
         """Bring the evidence up to now, before adding to it."""
         rounds = norm.rounds_since(self._at, self._calls, now)
         self._at, self._calls = now, norm.calls
-        left = math.exp(-rounds / _MEMORY)
+        left = _left_after(rounds)
         self._log_sum *= left
         self._weight *= left
         if self.troubled or self.quality < 1:
@@ -105,7 +111,7 @@ class Health:
         return self._rates(norm.rounds_since(self._at, self._calls, now))
 
     def _rates(self, rounds: float) -> Rates:
-        left = math.exp(-rounds / _MEMORY)
+        left = _left_after(rounds)
         quality = 1 - (1 - self.quality) * math.exp(-rounds / _QUALITY_MEMORY)
         return Rates(self._failures * left, self._timeouts * left, self._throttles * left, quality)
 
@@ -113,7 +119,7 @@ class Health:
         """The estimate in seconds. A peer with no pool to learn from gives its recent median."""
         if norm.size == 1 or not norm.known:
             return sorted(self.latencies)[len(self.latencies) // 2] if self.latencies else None
-        left = math.exp(-norm.rounds_since(self._at, self._calls, now) / _MEMORY)
+        left = _left_after(norm.rounds_since(self._at, self._calls, now))
         total = self._log_sum * left + _PRIOR * norm.log_median
         return math.exp(total / (self._weight * left + _PRIOR))
 
@@ -124,7 +130,7 @@ class Health:
         rounds = norm.rounds_since(self._at, self._calls, now)
         slow = 1.0
         if norm.known:
-            left = math.exp(-rounds / _MEMORY)
+            left = _left_after(rounds)
             weight = self._weight * left + _PRIOR
             excess = (self._log_sum - self._weight * norm.log_median) * left / weight
             beyond_noise = abs(excess) - _NOISE * norm.spread / math.sqrt(weight)

@@ -15,6 +15,12 @@ _REFRESH_EVERY = 16
 LEAST_LATENCY = 0.005
 _LEAST_SLOW = 0.1
 _GUESSED_MEDIAN = 1.0
+#: However sparse the traffic, a round is not stretched past this many seconds to wait for calls.
+LONGEST_ROUND = 4.0
+#: The usual median is an average over about this many refreshes, which is a thousand calls.
+_USUAL_OVER = 64
+#: A call may be waiting in a queue once it is this many usual medians old.
+_QUEUED_MEDIANS = 2
 #: A run of failures proves something once it would happen by chance this rarely.
 _CHANCE = 0.001
 #: A normal distribution's interquartile range, in standard deviations.
@@ -42,6 +48,9 @@ class Norm:
         self.p90 = self.p95 = math.inf
         #: The standard deviation of the logarithm of a latency.
         self.spread = 0.0
+        #: The median with no queues, which raise it: this follows a rise only slowly.
+        self.usual = self.queued_after = math.inf
+        self._log_usual, self._refreshes = 0.0, 0
         # Recent endings: the peer, and the latency of a success or None for a failure.
         self._recent: deque[tuple[object, float | None]] = deque(maxlen=_RECENT)
         self._until_refresh = 0
@@ -68,13 +77,20 @@ class Norm:
         self.log_median = math.log(self.median)
         # The narrower side, since slow peers stretch the upper one and cache hits the lower.
         self.spread = 2 * math.log(min(self.median / low, high / self.median)) / _QUARTILES_APART
+        self._refreshes = min(self._refreshes + 1, _USUAL_OVER)
+        self._log_usual += (self.log_median - self._log_usual) / self._refreshes
+        self.usual = min(self.median, math.exp(self._log_usual))
+        self.queued_after = max(_LEAST_SLOW, _QUEUED_MEDIANS * self.usual)
 
     def rounds_since(self, then: float, calls_then: int, now: float) -> float:
         """Age in rounds. A round takes one median latency, and a call for each peer.
 
-        With time alone, a quiet pool would forget everything between two calls.
+        With time alone, a quiet pool would forget everything between two calls. With calls alone
+        it would shun a recovered peer for many minutes, so one call and `LONGEST_ROUND` also do.
         """
-        return max(0.0, min((now - then) / self.median, (self.calls - calls_then) / self.size))
+        seconds, calls = now - then, self.calls - calls_then
+        waited = max(calls / self.size, min(calls, seconds / LONGEST_ROUND))
+        return max(0.0, min(seconds / self.median, waited))
 
     def slow_after(self, factor: float) -> float:
         return max(_LEAST_SLOW, factor * self.median) if self.known else math.inf

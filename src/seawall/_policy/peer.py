@@ -50,6 +50,13 @@ class Peer:
         """
         return [now - max(began, self.last_answer) for began in self.awaited(self.answered_up_to)]
 
+    def has_a_queue(self, since: float) -> bool:
+        """Whether several calls wait that no later one has passed, one from before `since`."""
+        if len(self.running) < 2 or self.answered_up_to >= since:
+            return False
+        starts = self.awaited(self.answered_up_to)
+        return len(starts) > 1 and starts[-1] < since
+
     def awaited(self, after: float) -> list[float]:
         """When the calls began, newest first, that began after `after` and have had no answer."""
         starts = []
