@@ -32,7 +32,10 @@ class Log:
             try:
                 writer.start()
             except RuntimeError:
-                return  # Out of threads: the line waits for the next writer.
+                # No thread can start. During exit there is no next writer to leave the line for.
+                if not threading.main_thread().is_alive():
+                    self._drain()
+                return
             self._writer = writer
         if self._handlers_keep_up:
             writer.join(_PATIENCE)
