@@ -11,7 +11,6 @@ import asyncio
 import hmac
 import json
 import os
-from collections import Counter
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -29,6 +28,7 @@ from seawall._policy.breaker import CLOSED
 from seawall._policy.peer import Peer
 from seawall._policy.routing import Router
 from seawall._sim.faults import TOKEN_VARIABLE, Injected, Kind, Proceed
+from seawall._sim.fullest import Fullest
 
 MAX_SECONDS = 600.0
 _MAX_BODY = 4096
@@ -49,8 +49,7 @@ class _Episode:
         self.whole = whole
         seconds = None if order.fault is Kind.HANG else order.seconds
         self.fault = Injected(order.fault, seconds, until=now() + order.lasts)
-        self.peak = 0
-        self._running: Counter[Peer] = Counter()
+        self.fullest = Fullest(whole.settings.slots)
         self._struck: set[Peer] = set()
         self._parts = (whole, *whole.cells.values())
         for part in self._parts:
@@ -59,14 +58,10 @@ class _Episode:
         whole.emit("chaos", state="injected", reason=order.fault.value, seconds=order.lasts)
 
     async def _around(self, attempt: Attempt, proceed: Proceed) -> Any:
-        peer, attempt.call.marks = attempt.peer, None
-        self._struck.add(peer)
-        self._running[peer] += 1
-        self.peak = max(self.peak, self._running[peer])
-        try:
+        attempt.call.marks = None
+        self._struck.add(attempt.peer)
+        with self.fullest.counting(attempt):
             return await self.fault.strike(attempt, proceed)
-        finally:
-            self._running[peer] -= 1
 
     def lift(self) -> None:
         if self.fault.lifted:
@@ -140,7 +135,8 @@ class Chaos:
             "fault": episode.fault.kind.value,
             "lifted": episode.fault.lifted,
             "hits": episode.fault.hits,
-            "peak": episode.peak,
+            "peak": episode.fullest.peak,
+            "slots": episode.fullest.slots,
         }
         return {"last": last, "routes": {name: _gauges(p) for name, p in self._routes().items()}}
 

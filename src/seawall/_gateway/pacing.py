@@ -6,12 +6,13 @@ A refusal is cheap, but a caller that comes straight back can ask for tens of th
 from __future__ import annotations
 
 import asyncio
+import random
 
 from seawall._gateway.http.exchange import Exchange
 
 _PER_SECOND = 100
 _BURST = 500
-_LONGEST = 3.0
+_LONGEST = 4.0
 #: The share of `max_connections` that may be kept waiting, since other routes need those too.
 _MOST_HELD = 0.1
 #: A connection that was refused this recently has ignored its refusal.
@@ -32,7 +33,10 @@ class Pacer:
         now = loop.time()
         if connection.asked_at - connection.refused_at < _STRAIGHT_BACK:
             turn = max(self._next_turn, now - _BURST / _PER_SECOND) + 1 / _PER_SECOND
-            self._next_turn = turn = min(turn, now + _LONGEST)
+            if turn <= now + _LONGEST:
+                self._next_turn = turn
+            else:  # Spread out, or those who came together would be a burst again each time.
+                turn = now + random.uniform(_LONGEST / 2, _LONGEST)
             if turn > now and self._held < _MOST_HELD * connection.listener.limits.max_connections:
                 self._held += 1
                 try:

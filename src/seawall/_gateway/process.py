@@ -136,9 +136,10 @@ def _work(
             loop.add_reader(supervisor.sentinel, orphaned)
         _block_signals(False)
         await service.start()
-        # What exists now lives for good, and a collection pauses every route at once.
+        # A collection pauses every route at once. So what exists now is left out of them, and the
+        # cycles that a flood of refusals leaves go in many short pauses, not a few long ones.
         gc.freeze()
-        gc.set_threshold(20_000, 20, 20)
+        gc.set_threshold(2_000, 4, 100)
         await stop.wait()
         log.info("draining")
         await service.stop()

@@ -382,7 +382,8 @@ class Run:
     def give_up(self) -> None:
         """Cancel a task that may still be running. Its slot is held until that is confirmed."""
         reply, app = self._reply, self.owners.app
-        unknowable = reply is None or (self.task_id is None and _is_over(reply))
+        # A reply that has arrived but has not been read may yet name the task.
+        unknowable = reply is None or (self.task_id is None and _is_over(reply) and not reply.parts)
         left_to_caller = self._left_to_caller or (app.stopping and self.told)
         if unknowable or left_to_caller or not self.state.running:
             self.close_stream()
@@ -396,7 +397,7 @@ class Run:
             with contextlib.suppress(TimeoutError, Failure):
                 async with asyncio.timeout(self.agent.link.settings.cancel_grace or _LAST_WORD):
                     if self.task_id is None:
-                        await self._first()
+                        await self._learn_id()
                     elif not self._accepted and self._reply and _is_over(self._reply):
                         await self._get()  # A follow-up that never arrived must not end its task.
                     self.close_stream()
@@ -405,6 +406,14 @@ class Run:
             self.close_stream()
             self.close()
             release()
+
+    async def _learn_id(self) -> None:
+        """Whatever is wrong with the rest of the reply, the id is enough to cancel by."""
+        try:
+            await self._first()
+        except Failure:
+            if self.task_id is None:
+                raise
 
     async def _cancel_while_running(self) -> None:
         heard = False
