@@ -85,6 +85,10 @@ def command(
     routes = _routes(a2a=a2a, mcp=mcp)
     named = context.get_parameter_source("config") is not ParameterSource.DEFAULT
     file = config.expanduser() if named or not routes else None
+    if not named and file is not None and not file.exists():
+        raise UsageProblem(
+            f"{file}: no such file; give --config FILE, --a2a NAME=URL or --mcp NAME=URL"
+        )
     allow_chaos = flags.pop("allow_chaos")
     given = {key: value for key, value in flags.items() if value is not None}
     _log_to_stderr()

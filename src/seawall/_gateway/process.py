@@ -159,15 +159,17 @@ class _Supervisor:
         self._load = load
         self._sockets = sockets
         self._own_store = parse_config({"store": "sqlite:///gateway.db"}, folder=folder).store
-        self._config = self._with_store(config)
         self._group = uuid.uuid4().hex
         self._workers: list[BaseProcess | None] = [None] * config.gateway.workers
         self._started = [0.0] * config.gateway.workers
         self._stopping = False
+        self._config = self._for_workers(config)
 
-    def _with_store(self, config: Config) -> Config:
-        """Workers share their limits and tasks through a store: the user's, or one of their own."""
-        return config if config.store else config.model_copy(update={"store": self._own_store})
+    def _for_workers(self, config: Config) -> Config:
+        """With the number that really run, and a store to share: the user's, or their own."""
+        settings = config.gateway.model_copy(update={"workers": len(self._workers)})
+        store = config.store or self._own_store
+        return config.model_copy(update={"gateway": settings, "store": store})
 
     def run(self) -> None:
         pending: list[int] = []
@@ -203,7 +205,7 @@ class _Supervisor:
         if index and sockets.admin is not None:
             sockets.admin.close()
             sockets = Sockets(sockets.listen, None)
-        _work(self._config, lambda: self._with_store(self._load()), sockets, self._group)
+        _work(self._config, lambda: self._for_workers(self._load()), sockets, self._group)
 
     def _pass_on(self, number: int, workers: list[BaseProcess]) -> None:
         if number != signal.SIGHUP:
@@ -216,6 +218,7 @@ class _Supervisor:
                 os.kill(worker.pid, number)
 
     def _remember(self, config: Config) -> None:
-        """For workers that start later. Their number stays as it is."""
-        settings = config.gateway.model_copy(update={"workers": len(self._workers)})
-        self._config = self._with_store(config.model_copy(update={"gateway": settings}))
+        """For workers that start later."""
+        if config.gateway.workers != len(self._workers):
+            log.warning("gateway.workers has changed, which needs a restart")
+        self._config = self._for_workers(config)
