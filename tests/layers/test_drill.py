@@ -96,6 +96,27 @@ def test_a_breach_exits_1_and_is_in_every_report(drill, tmp_path, config, sample
         assert breach in report
 
 
+@pytest.mark.parametrize(
+    ("config", "samples", "warning"),
+    [
+        (TRIP, SAMPLES, "any number of slots passes"),
+        (TRIP.replace("seconds = 1", ""), SAMPLES, "s when hotels hangs: give its budget"),
+        (
+            TRIP.replace("queue", "per_tenant.slots = 1\nqueue"),
+            SAMPLES + "[[sample]]\ndependency = 'hotels'\ntenant = 'acme'",
+            "did not fill the 4 slots of hotels",
+        ),
+    ],
+    ids=["nothing shared", "no budget", "one capped tenant"],
+)
+def test_a_pass_says_what_it_leaves_open(drill, config, samples, warning):
+    narrowed = ("--only", "hotels", "--fault", "hang")
+    result = drill(config, *narrowed, samples=samples)
+    assert result.exit_code == 0
+    assert warning in result.stdout
+    assert "warning" not in drill(TRIP, *narrowed, samples="shared = 16" + SAMPLES).stdout
+
+
 def test_an_engine_that_leaks_slots_is_caught(drill, monkeypatch):
     finish = Admission.finish
 

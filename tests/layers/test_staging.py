@@ -120,12 +120,30 @@ async def test_no_request_is_sent_unless_chaos_is_allowed(peers, drill, monkeypa
 async def test_a_fault_lifts_by_itself(peers):
     async with staging(peers, breaker={"failures": 1}) as gw:
         chaos = f"{gw.admin_url}/chaos"
-        order = {"dependency": "agent", "fault": "error", "for": "1s"}
+        order = {"dependency": "agent", "fault": "error", "for": "10m"}
         assert (await gw.http.post(chaos, json=order, headers=TOKEN)).status_code == 200
         assert refusal(await send(gw)) == "failed"
         assert gw.status("agent").breaker == "open"
-        await eventually(lambda: gw.status("agent").breaker == "closed")
+        await gw.http.post(chaos, json=order | {"fault": "hang", "for": 0.2}, headers=TOKEN)
+        assert gw.status("agent").breaker == "closed"
         assert state(await send(gw)) == "COMPLETED"
+        assert (await gw.http.get(chaos, headers=TOKEN)).json()["last"]["lifted"]
+
+
+async def test_a_small_cell_is_measured_against_its_own_slots(peers):
+    cells = {
+        "small": {"peers": peers[0].url, "slots": 1, "mode": "observe"},
+        "large": {"peers": peers[0].url, "slots": 8, "draining": True},
+    }
+    routes = {"agent": {"protocol": "a2a", "cell": cells}}
+    async with gateway(routes, admin="127.0.0.1:0", allow_chaos=True) as gw:
+        chaos, order = f"{gw.admin_url}/chaos", {"dependency": "agent", "fault": "hang", "for": 600}
+        await gw.http.post(chaos, json=order, headers=TOKEN)
+        sends = asyncio.gather(send(gw), send(gw))
+        await eventually(lambda: gw.status("agent").in_flight == 2)
+        last = (await gw.http.delete(chaos, headers=TOKEN)).json()["last"]
+        await sends
+    assert (last["peak"], last["slots"]) == (2, 1)
 
 
 async def test_bad_orders_inject_nothing(peers):

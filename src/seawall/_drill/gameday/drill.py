@@ -42,7 +42,9 @@ def on_stand_ins(
     shared = shared_capacity(script)
     drill = Drill(f"stand-ins, in a process with room for {shared} calls{assumed}", progress)
     baseline = play_on_stand_ins(script, None, None)
-    drill.add(judging.judge_baseline(script, baseline))
+    first = judging.judge_baseline(script, baseline)
+    judging.judge_assumptions(script, first)
+    drill.add(first)
     for victim in victims if drill.verdict == PASSED else ():
         for fault in faults:
             drill.add(judging.judge(script, play_on_stand_ins(script, victim, fault), baseline))

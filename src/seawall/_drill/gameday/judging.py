@@ -7,8 +7,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from seawall._drill.gameday.rounds import ANSWERED, FALLBACK, PARTIAL, UNCHECKED, Ending, Round
+from seawall._drill.gameday.rounds import (
+    ANSWERED,
+    FALLBACK,
+    PARTIAL,
+    SLOW,
+    UNCHECKED,
+    Ending,
+    Round,
+)
 from seawall._drill.gameday.script import DrillFile, Script
+from seawall._sim.faults import Kind
 from seawall._sim.summary import percentile
 
 FINE, DEGRADES, FAILS = "fine", "degrades", "fails"
@@ -108,6 +117,15 @@ def judge_baseline(script: Script, baseline: Round) -> Finding:
     return finding
 
 
+def judge_assumptions(script: Script, baseline: Finding) -> None:
+    """Stand-ins that share nothing stay apart whatever their slots are."""
+    if script.rules.shared is None and not script.config.pool and len(script.samples) > 1:
+        baseline.warnings.append(
+            "with no `shared` and no pool, any number of slots passes: "
+            "set `shared` in the drill file to the calls that the process can run at once"
+        )
+
+
 def judge_timeouts(script: Script, baseline: Finding, routes: dict[str, dict[str, Any]]) -> None:
     """Real latencies against the timeouts that the gateway is running with."""
     for name, own in baseline.dependencies.items():
@@ -141,8 +159,17 @@ def judge(script: Script, played: Round, baseline: Round) -> Finding:
             finding.breaches.append(f"plan {name} {own.effect} but does not use {victim} ({own})")
         elif budget is not None and longest > budget + script.rules.slack:
             finding.breaches.append(f"plan {name} took {longest:.3g} s of its {budget:g} s")
+        elif budget is None and played.fault is Kind.HANG and own.effect != FINE:
+            finding.warnings.append(
+                f"plan {name} waits {longest:,.1f} s when {victim} hangs: give its budget `seconds`"
+            )
     if finding.peak > finding.slots:
         finding.breaches.append(f"{finding.peak} calls ran at once on {finding.slots} slots")
+    elif played.fault in SLOW and played.lifted.hits and finding.peak < finding.slots:
+        finding.warnings.append(
+            f"the flood did not fill the {finding.slots} slots of {victim}, so they went untested; "
+            "a tenant's cap may have stopped it first"
+        )
     limit = script.settings(victim).max_drain
     if finding.drain is None:
         finding.breaches.append("the slots did not drain")

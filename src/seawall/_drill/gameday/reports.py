@@ -22,7 +22,7 @@ from seawall._drill.gameday.judging import (
 
 HEADER = ("dependency", "fault", "itself", "others", "plans", "slots", "drain", "verdict")
 _SUMMARY = {
-    PASSED: "The walls held against every fault, and without them the harm spread.",
+    PASSED: "The walls held in each of these rounds, and without them the harm spread.",
     BREACH: "A wall did not hold.",
     INCONCLUSIVE: "Nothing was breached, but this drill does not show that the walls hold.",
 }

@@ -26,6 +26,8 @@ MAX_FLOOD = 500
 #: A fault outlasts its round by this much if the drill dies before lifting it.
 _SPARE = 15.0
 _ADMIN_TIMEOUT = 10.0
+#: The fault stays in this long after the load, for requests that are still on their way.
+_ARRIVAL = 1.0
 #: For calls to end, and for a dependency to answer again, once a fault is lifted.
 _SETTLE = 60.0
 
@@ -124,7 +126,7 @@ class Staging:
         last = (await self._admin("DELETE"))["last"]
         if last is None:
             raise _problem(self._chaos, "the fault is gone: name one gateway, not a load balancer")
-        return Lifted(last["hits"], last["peak"], self.routes[last["dependency"]]["slots"])
+        return Lifted(last["hits"], last["peak"], last["slots"])
 
     async def busy(self) -> int:
         routes = (await self._admin("GET"))["routes"]
@@ -134,7 +136,7 @@ class Staging:
         return min(MAX_FLOOD, int(self.routes[victim]["room"]) + 1)
 
     def patience(self, victim: str | None) -> tuple[float, float]:
-        return 0.0, _SETTLE
+        return _ARRIVAL, _SETTLE
 
 
 def _problem(where: str, cause: str) -> ConfigError:

@@ -7,7 +7,6 @@ its dependency declares. Those are the only ways in which one stand-in can slow 
 from __future__ import annotations
 
 import asyncio
-from collections import Counter
 from contextlib import AsyncExitStack
 
 from seawall._config.findings import drain_seconds
@@ -22,8 +21,8 @@ from seawall._engine.context import SCOPE, Scope, current_attempt
 from seawall._engine.core import Core
 from seawall._engine.partition import Override
 from seawall._engine.wall import Seawall
-from seawall._policy.peer import Peer
 from seawall._sim.faults import GARBAGE, Injected, Kind
+from seawall._sim.fullest import Fullest
 from seawall._sim.loop import VirtualLoop, run_virtual
 
 MAX_FLOOD = 50_000
@@ -66,8 +65,7 @@ class _StandIns:
         }
         self._victim: str | None = None
         self._fault = Injected(Kind.HANG)
-        self._running: Counter[Peer] = Counter()
-        self._fullest = 0, 1
+        self._fullest = Fullest(1)
 
     async def send(self, name: str, sample: Sample) -> str:
         outer = SCOPE.get()
@@ -83,18 +81,14 @@ class _StandIns:
 
     async def _work(self, asked: str, sample: Sample) -> str:
         attempt = current_attempt()
-        peer, settings = attempt.peer, attempt.call.partition.settings
-        self._running[peer] += 1
-        if attempt.call.partition.dependency == self._victim:
-            load = self._running[peer], settings.slots
-            self._fullest = max(load, self._fullest, key=lambda pair: pair[0] / pair[1])
-        try:
-            async with AsyncExitStack() as taken:
-                for place in (self._shared, *(self._pools[p] for p in sorted({*settings.pool}))):
-                    await taken.enter_async_context(place)
-                return await self._answer(attempt, asked, sample)
-        finally:
-            self._running[peer] -= 1
+        partition = attempt.call.partition
+        pools = (self._pools[name] for name in sorted({*partition.settings.pool}))
+        async with AsyncExitStack() as taken:
+            if partition.dependency == self._victim:
+                taken.enter_context(self._fullest.counting(attempt))
+            for place in (self._shared, *pools):
+                await taken.enter_async_context(place)
+            return await self._answer(attempt, asked, sample)
 
     async def _answer(self, attempt: Attempt, asked: str, sample: Sample) -> str:
         name, fault = attempt.call.partition.dependency, self._fault
@@ -113,7 +107,7 @@ class _StandIns:
 
     async def lift(self) -> Lifted:
         self._fault.lift()
-        return Lifted(self._fault.hits, *self._fullest)
+        return Lifted(self._fault.hits, self._fullest.peak, self._fullest.slots)
 
     async def busy(self) -> int:
         admissions = [partition.admission for partition in self._core.partitions()]
