@@ -216,3 +216,21 @@ async def test_waiting_tenants_are_served_in_turn(stack):
     await asyncio.gather(flood, late)
     assert [job.text for job in agent.jobs].index("bolt") <= 2
     assert agent.most_running == 1
+
+
+async def test_the_calls_that_a_cancel_makes_are_the_tenants(stack):
+    agent = await served(stack, hang, root=TENANTS)
+    seen, cancel = [], agent.cancel
+
+    async def note():
+        seen.append(seawall.current().tenant)
+
+    async def clean_up(context, queue):
+        await agent.wall["db"].call(note)
+        await cancel(context, queue)
+
+    agent.cancel = clean_up
+    client = agent.official()
+    task = await ask(client, tenant="acme", at_once=True)
+    await client.cancel_task(types.CancelTaskRequest(id=task.id), context=as_("acme"))
+    assert seen == ["acme"]

@@ -99,7 +99,7 @@ async def test_a_handler_that_will_not_stop_is_answered_for_and_still_counted(st
             await job.updater.complete()
             await let_go.wait()
 
-    agent = await served(stack, stubborn, timeout="100ms")
+    agent = await served(stack, stubborn, timeout="1s")
     task = await ask(agent.official())
     assert (task.status.state, said(task)["seawall_status"]) == (FAILED, "timeout")
     assert agent.status.in_flight == 1

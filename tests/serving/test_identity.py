@@ -63,8 +63,11 @@ async def test_api_keys(headers, expected):
 
 
 async def test_no_table_means_no_tenants_and_no_keys_means_no_callers():
-    assert await answer(identifier(), {"x-api-key": "old"}) is None
-    assert (await answer(identifier(keys={}), {})).startswith("401 credentials are needed")
+    assert await answer(identifier_of(Seawall()._core), {"x-api-key": "old"}) is None
+    for table in ({"keys": {}}, {}, {"key_header": "x-key"}):
+        assert (await answer(identifier(**table), {})).startswith(
+            "401 credentials are needed, in a"
+        )
 
 
 async def test_a_reload_revokes_a_key():
@@ -163,9 +166,11 @@ async def test_a_public_key_in_a_file(tmp_path):
         assert await answer(identifier(jwt=table), bearer(private, "ES256", "one")) == "acme"
         forged = bearer(signing_key("one")[0], "ES256", "one")
         assert await answer(identifier(jwt=table), forged) == "401 the token is not valid"
+    wall = Seawall({"identity": {"jwt": table}})
     file.write_text("not a key")
     with pytest.raises(ConfigError, match="neither a PEM public key"):
-        identifier(jwt=table)
+        wall.reload({"identity": {"jwt": table}})
+    assert await answer(identifier_of(wall._core), bearer(private, "ES256", "one")) == "acme"
 
 
 async def test_the_issuers_keys_are_fetched_rarely_and_outlast_its_outage():

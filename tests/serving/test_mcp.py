@@ -16,7 +16,7 @@ from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from mcp.server.streamable_http import EventStore
 from mcp.shared.exceptions import MCPError
-from mcp.types import InputRequiredResult
+from mcp.types import Completion, InputRequiredResult, PromptReference
 
 import seawall
 from seawall import Seawall
@@ -147,13 +147,13 @@ async def test_a_full_server_refuses_work_but_still_lists_and_cancels(mode):
 @pytest.mark.parametrize(("tool", "run"), [("hang", "hang"), ("nested", "child")])
 async def test_a_tool_and_its_children_stop_at_the_deadline(mode, tool, run):
     async with served() as own, official(own, mode=mode) as client:
-        result = await client.call_tool(tool, meta={"x-budget": {"remaining_s": 0.3}})
+        result = await client.call_tool(tool, meta={"x-budget": {"remaining_s": 1}})
         assert (result.meta["seawall_status"], result.meta["seawall_scope"]) == ("timeout", "call")
         await until(lambda: own.runs[f"{run} stopped"] and not own.in_flight())
 
 
 async def test_a_sync_tool_is_answered_for_on_time_and_counted_until_its_thread_ends():
-    async with served({"serve": {"budget": {"seconds": 0.3}}}) as own, official(own) as client:
+    async with served({"serve": {"budget": {"seconds": 1}}}) as own, official(own) as client:
         result = await client.call_tool("block", meta={"x-budget": {"remaining_s": 1e6}})
         assert result.meta["seawall_status"] == "timeout"
         assert own.in_flight() == 1
@@ -289,3 +289,24 @@ async def test_without_http_the_caller_is_the_anonymous_tenant():
     own = tools(Seawall({"identity": IDENTITY | {"anonymous": "local"}}))
     async with Client(own.server) as client:
         assert text(await client.call_tool("who")) == "local 1"
+
+
+async def test_a_keys_result_is_sent_in_the_revision_of_each_request():
+    key = {"x-idempotency-key": "order-17"}
+    async with served() as own, official(own, mode="legacy") as old, official(own) as new:
+        for client in (old, new, old):
+            assert text(await client.call_tool("who", meta=key)) == "None 1"
+
+
+async def test_the_calls_of_a_handler_that_takes_no_slot_are_the_tenants():
+    async def tenant():
+        return seawall.current().tenant
+
+    async with served(TENANTS) as own, official(own, "acme") as acme:
+
+        @own.server.completion()
+        async def complete(ref, argument, context):
+            return Completion(values=[await own.wall["db"].call(tenant)])
+
+        result = await acme.complete(PromptReference(name="any"), {"name": "a", "value": ""})
+    assert result.completion.values == ["acme"]

@@ -3,6 +3,7 @@
 import hashlib
 import ipaddress
 import re
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
@@ -118,6 +119,11 @@ class Jwt(Section):
                     self._key_bytes = file.read(_MAX_KEY_FILE)
             except OSError as error:
                 raise ValueError(f"cannot read {self.key}: {error.strerror}") from None
+            # Without the extra, the file still serves a process that checks no tokens.
+            with suppress(ModuleNotFoundError):
+                from seawall._config.signing_keys import keys_in_file
+
+                keys_in_file(self._key_bytes, self.algorithms[0])
         return self
 
 
@@ -139,11 +145,6 @@ class Identity(Section):
     proxy: Proxy | None = None
     #: The tenant of callers with no credentials. Without it they are refused.
     anonymous: TenantName | None = None
-
-    @property
-    def enabled(self) -> bool:
-        """An empty `keys` counts, so that revoking the last key does not let everyone in."""
-        return bool("keys" in self.model_fields_set or self.jwt or self.proxy or self.anonymous)
 
     @model_validator(mode="after")
     def _one_tenant_a_key(self) -> Self:

@@ -36,16 +36,16 @@ class Unidentified(Exception):
 
 
 class Identifier:
-    """One `[identity]` table at work. Making it raises ConfigError for an unusable JWT key.
+    """One `[identity]` table at work.
 
     Attributes:
         enabled: Whether there are tenants at all.
         headers: The lower-case names of the headers that it reads.
     """
 
-    def __init__(self, settings: Identity) -> None:
+    def __init__(self, settings: Identity, enabled: bool) -> None:
         self.settings = settings
-        self.enabled = settings.enabled
+        self.enabled = enabled
         self._keys: dict[str, list[tuple[str, str]]] = {}
         for tenant, hashes in settings.keys.items():
             for digest in hashes:
@@ -55,7 +55,8 @@ class Identifier:
             from seawall._engine import tokens
 
             self._tokens = tokens.Tokens(settings.jwt)
-        self._takes_keys = "keys" in settings.model_fields_set
+        others = settings.jwt or settings.proxy or settings.anonymous
+        self._takes_keys = enabled and ("keys" in settings.model_fields_set or not others)
         self._takes_bearer = self._takes_keys or self._tokens is not None
         proxy = settings.proxy
         self._proxies = [ipaddress.ip_network(text) for text in proxy.addresses] if proxy else []
@@ -126,11 +127,14 @@ def identifier_of(core: Core) -> Identifier:
 
     A reload that leaves `[identity]` as it was keeps the signing keys that have been fetched.
     """
-    settings = core.config.identity
+    config = core.config
+    settings = config.identity
     known: Identifier | None = core.services.get("identity")
     if known is not None and known.settings is settings:
         return known
-    if known is None or known.settings != settings or known.enabled != settings.enabled:
-        known = core.services["identity"] = Identifier(settings)
+    # An empty table counts, so that deleting the last key does not let everyone in.
+    enabled = "identity" in config.model_fields_set
+    if known is None or known.settings != settings or known.enabled != enabled:
+        known = core.services["identity"] = Identifier(settings, enabled)
     known.settings = settings
     return known

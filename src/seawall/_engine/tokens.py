@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 import math
 import threading
@@ -12,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from seawall._config.identity import Jwt, hash_of_key, is_tenant_name
-from seawall._config.problems import ConfigError, Problem
+from seawall._config.signing_keys import Keys, keys_in_file, keys_in_jwks
 from seawall._engine.context import now
 from seawall._engine.identity import Unidentified
 from seawall._extras import needs_extra
@@ -30,7 +29,6 @@ MAX_REMEMBERED = 10_000
 KEYS_LAST = 300.0
 LEAST_GAP = 5.0
 FETCH_TIMEOUT = 5.0
-_MAX_KEYS = 100
 
 _REASONS: dict[type[Exception], str] = {
     jwt.ExpiredSignatureError: "the token has expired",
@@ -42,40 +40,17 @@ _REASONS: dict[type[Exception], str] = {
 }
 _INVALID = "the token is not valid"
 
-#: Each key with its id. A key that has none is tried for any token.
-_Keys = list[tuple[str | None, Any]]
 
-
-def _keys_in(document: Any) -> _Keys:
-    usable = [
-        (key.key_id, key.key)
-        for key in jwt.PyJWKSet.from_dict(document).keys
-        if key.key_type != "oct" and key.public_key_use != "enc"
-    ]
-    if not usable:
-        raise jwt.PyJWKSetError("no public signing key")
-    return usable[:_MAX_KEYS]
-
-
-def _own_keys(settings: Jwt) -> _Keys:
+def _own_keys(settings: Jwt) -> Keys:
     if settings.secret is not None:
         return [(None, settings.secret.get_secret_value())]
-    try:
-        if settings.key_bytes.lstrip().startswith(b"{"):
-            return _keys_in(json.loads(settings.key_bytes))
-        key = jwt.get_algorithm_by_name(settings.algorithms[0]).prepare_key(settings.key_bytes)
-        if hasattr(key, "verify"):
-            return [(None, key)]
-    except (jwt.PyJWTError, ValueError, TypeError):
-        pass
-    cause = f"{settings.key} holds neither a PEM public key for {settings.algorithms[0]} nor a JWKS"
-    raise ConfigError("config", [Problem(("identity", "jwt", "key"), cause)])
+    return keys_in_file(settings.key_bytes, settings.algorithms[0])
 
 
 class Tokens:
     def __init__(self, settings: Jwt) -> None:
         self._settings = settings
-        self._keys: _Keys = [] if settings.jwks_url else _own_keys(settings)
+        self._keys: Keys = [] if settings.jwks_url else _own_keys(settings)
         self._passed: dict[str, tuple[str, float]] = {}
         self._lock = threading.Lock()
         self._fetch: Future[None] | None = None
@@ -161,7 +136,7 @@ class Tokens:
         url = self._settings.jwks_url or ""
         try:
             client = jwt.PyJWKClient(url, cache_jwk_set=False, timeout=FETCH_TIMEOUT)
-            self._keys, self._fetched_at = _keys_in(client.fetch_data()), at
+            self._keys, self._fetched_at = keys_in_jwks(client.fetch_data()), at
         except Exception as error:
             cause = type(error.__cause__ or error).__name__
             log.warning("cannot fetch the signing keys from identity.jwt.jwks_url: %s", cause)

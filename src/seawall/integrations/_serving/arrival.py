@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
 
 from seawall._engine import path
 from seawall._engine.call import Call, Options
-from seawall._engine.context import Scope, now
+from seawall._engine.context import Scope, now, scoped
 from seawall._engine.core import Core
 from seawall._engine.identity import identifier_of
 from seawall._engine.partition import Partition
@@ -29,8 +30,8 @@ class BadRequest(ValueError):
 
 
 def own_walls(core: Core, name: str) -> Partition:
-    """The dependency that stands for the server itself. Raises ValueError or ConfigError."""
-    identifier_of(core)
+    """The dependency that stands for the server itself. Raises ValueError."""
+    identifier_of(core)  # So that a missing extra shows at the start.
     partition = core.partition(name)
     for key in _FOR_CALLERS:
         if getattr(partition.settings, key):
@@ -61,6 +62,11 @@ def inbound_call(
     call = Call(partition, options, fn, (), {}, scope=scope)
     call.parent = None  # A connection's context may have been copied inside some other call.
     return call
+
+
+def on_behalf_of(tenant: str | None) -> AbstractContextManager[None]:
+    """Round a handler that takes no slot, so that its guarded calls are still the tenant's."""
+    return scoped(Scope(UNLIMITED, tenant))
 
 
 async def pass_walls(call: Call) -> None:

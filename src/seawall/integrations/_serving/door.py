@@ -40,7 +40,7 @@ def joined(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
 def tenant_of(core: Core, visit: Visit | None) -> str | None:
     """Raises `Unidentified` where there are tenants and the request came round the door."""
     tenant = None if visit is None else visit.tenant
-    if tenant is None and core.config.identity.enabled:
+    if tenant is None and identifier_of(core).enabled:
         raise Unidentified(
             "the server did not check this request's credentials: its app is not wrapped in"
             " protect(), or the path is one of serve.public_paths"

@@ -30,7 +30,8 @@ from seawall._policy.faults import Failure, Fault, refusal
 from seawall._wire.a2a import Phase, State, failure_of_task, input_of, state_of
 from seawall._wire.refusal import in_words, write_refusal
 from seawall.integrations._serving import work
-from seawall.integrations._serving.arrival import BadRequest, inbound_call, pass_walls
+from seawall.integrations._serving.arrival import BadRequest, inbound_call, on_behalf_of, pass_walls
+from seawall.integrations.a2a._server_ids import TENANT
 
 log = logging.getLogger("seawall.serve")
 
@@ -209,4 +210,5 @@ class WalledExecutor(AgentExecutor):
         await turn.run(self._inner, context, event_queue)
 
     async def cancel(self, context: RequestContext, event_queue: EventQueue) -> None:
-        await self._inner.cancel(context, event_queue)
+        with on_behalf_of(context.call_context.state.get(TENANT)):
+            await self._inner.cancel(context, event_queue)

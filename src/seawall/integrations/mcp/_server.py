@@ -31,13 +31,19 @@ from seawall._wire.mcp import (
 )
 from seawall._wire.refusal import in_words, write_refusal
 from seawall.integrations._serving import work
-from seawall.integrations._serving.arrival import BadRequest, inbound_call, own_walls, pass_walls
+from seawall.integrations._serving.arrival import (
+    BadRequest,
+    inbound_call,
+    on_behalf_of,
+    own_walls,
+    pass_walls,
+)
 from seawall.integrations._serving.door import VISIT, tenant_of
 from seawall.integrations.mcp._server_door import McpDoor
 
 _Request = ServerRequestContext[Any, Any]
 
-#: The requests that run a handler of the user's. The others take no slot.
+#: The requests that do the server's work. The others take no slot.
 _WALLED = frozenset((CALL_TOOL, "resources/read", "prompts/get"))
 _STATE = "requestState"
 
@@ -63,11 +69,15 @@ class MCPGuard:
     async def __call__(self, ctx: _Request, call_next: CallNext) -> HandlerResult:
         tenant = self._tenant_of(ctx)
         if ctx.method not in _WALLED or ctx.request_id is None:
-            return await call_next(ctx)
+            with on_behalf_of(tenant):
+                return await call_next(ctx)
         ctx = _with_own_state(ctx, tenant)
         call = self._call(ctx, tenant, call_next)
         await pass_walls(call)
         result = dict(call.value) if call.failure is None else _answer(ctx, call, call.failure)
+        if is_stateless(ctx.protocol_version):
+            # A key's result may have been made for a request in an older revision.
+            result.setdefault("resultType", "complete")
         if tenant is not None and isinstance(result.get(_STATE), str):
             result[_STATE] = _mark_of(tenant) + result[_STATE]
         return result

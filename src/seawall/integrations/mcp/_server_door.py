@@ -15,6 +15,7 @@ from starlette.datastructures import QueryParams
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from seawall._engine.core import Core
+from seawall._engine.identity import identifier_of
 from seawall._wire.mcp import SESSION_HEADER
 from seawall.integrations._serving.door import Door, Visit, turn_away
 
@@ -33,7 +34,7 @@ class McpDoor(Door):
         return b"%b.%b" % (id_, signature[:16].hex().encode())
 
     async def enter(self, visit: Visit, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or not self.core.config.identity.enabled:
+        if scope["type"] != "http" or not identifier_of(self.core).enabled:
             await self.app(scope, receive, send)
             return
         if "session_id" in QueryParams(scope["query_string"]):
