@@ -3,10 +3,12 @@
 Method: thread CPU time, the best of several runs. A call is one async function that yields once,
 on walls that differ only in what is attached. The background figures are for dependencies of three
 peers that have all had calls: a tick takes and packs a snapshot, a round judges an hour of history
-and packs it, and a scrape renders Prometheus's text.
+and packs it, and a scrape renders Prometheus's text. Each is timed with Python's garbage collector
+on, and (in brackets) off: a big job sets off a full collection, whose cost goes by the whole heap.
 """
 
 import asyncio
+import gc
 import time
 
 from opentelemetry.sdk.metrics import MeterProvider
@@ -50,7 +52,11 @@ def milliseconds(job):
         job()
         return (time.thread_time() - began) * 1000
 
-    return min(once() for _ in range(3))
+    collected = min(once() for _ in range(3))
+    gc.disable()
+    alone = min(once() for _ in range(2))
+    gc.enable()
+    return f"{collected:6.1f} ({alone:6.1f})"
 
 
 async def background(count):
@@ -58,10 +64,10 @@ async def background(count):
     wall = Seawall({"dependency": {f"d{n}": {"peers": peers} for n in range(count)}})
     prometheus.register(wall, registry := CollectorRegistry())
     take, state, alerts = duty_of(wall._core).recorder.take, watch.blank(), wall._core.config.alerts
-    for _ in range(30):
+    for _ in range(15):
         for n in range(count):
             await wall[f"d{n}"].call(work)
-        watch.advance(state, [take()], 120, alerts)
+        watch.advance(state, [take()], 240, alerts)
     kept, snapshot = pack(state), pack(take())
 
     def one_round():
@@ -69,9 +75,9 @@ async def background(count):
         pack(state)
 
     print(
-        f"{count:5} dependencies: tick {milliseconds(lambda: pack(take())):6.1f} ms,"
-        f" round {milliseconds(one_round):6.1f} ms,"
-        f" scrape {milliseconds(lambda: generate_latest(registry)):6.1f} ms,"
+        f"{count:5} dependencies: tick {milliseconds(lambda: pack(take()))} ms,"
+        f" round {milliseconds(one_round)} ms,"
+        f" scrape {milliseconds(lambda: generate_latest(registry))} ms,"
         f" snapshot {len(snapshot) / 1000:.1f} kB"
     )
 

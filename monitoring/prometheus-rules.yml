@@ -35,9 +35,13 @@ groups:
           / (1 - seawall:objective)
           * clamp_max(count_over_time(seawall:objective[6h]) / 720, 1)
 
-      # A peer is sick when at least half of the processes find it so.
+      # A peer is sick when at least half of the processes that call its dependency find it so.
       - record: seawall:peer_sick
-        expr: avg by (job, dependency, cell, peer) (seawall_peer_sick) >= bool 0.5
+        expr: >
+          avg by (job, dependency, cell, peer) (
+            seawall_peer_sick
+            and ignoring (peer) sum without (status) (increase(seawall_calls_total[1h])) > 0
+          ) >= bool 0.5
       # 1 while a third or more of several peers are sick.
       - record: seawall:crowded
         expr: >
@@ -69,7 +73,6 @@ groups:
         expr: >
           sum_over_time(seawall:crowded[1h]) / 120 > 0.5
           and sum_over_time(seawall:crowded[5m]) / 10 > 0.5
-          and sum by (job, dependency, cell) (increase(seawall_calls_total[1h])) > 0
         labels:
           severity: page
         annotations:

@@ -1,5 +1,6 @@
 import json
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
@@ -8,6 +9,7 @@ from click.testing import CliRunner
 from seawall import Seawall
 from seawall._cli.main import main
 from seawall._engine.oncall import duty
+from tests.review.conftest import wait_until
 from tests.support.redis import redis_server  # noqa: F401
 
 TOKEN = "a-token-for-the-tests"
@@ -16,10 +18,15 @@ STORE = 'store = "sqlite:///seawall.db"\nfleet.timeout = "10s"\n'
 
 @pytest.fixture(autouse=True)
 def brisk(monkeypatch):
-    monkeypatch.setattr(duty, "TICK", 0.05)
-    monkeypatch.setattr(duty, "ROUND", 0.1)
+    monkeypatch.setattr(duty, "TICK", 0.2)
+    monkeypatch.setattr(duty, "ROUND", 0.2)
     monkeypatch.setattr(duty, "_CPU_SHARE", 1.0)
     monkeypatch.delenv("SEAWALL_ADMIN_TOKEN", raising=False)
+
+
+def eventually(condition):
+    """For a condition that runs a command, which is too costly to repeat without a pause."""
+    return wait_until(lambda: condition() or time.sleep(0.15))
 
 
 class Site:

@@ -70,6 +70,10 @@ tests:
       - {series: 'seawall_peer_sick{job="app", dependency="third", peer="0"}', values: 1x45 0x30}
       - {series: 'seawall_peer_sick{job="app", dependency="third", peer="1"}', values: 0x80}
       - {series: 'seawall_peer_sick{job="app", dependency="third", peer="2"}', values: 0x80}
+      # Processes that make no calls have no say.
+      - {series: 'seawall_peer_sick{job="app", dependency="third", peer="0", instance="idle"}', values: 0x80}
+      - {series: 'seawall_peer_sick{job="app", dependency="third", peer="0", instance="spare"}', values: 0x80}
+      - {series: 'seawall_calls_total{job="app", dependency="third", instance="idle"}', values: 0x80}
       - {series: 'seawall_calls_total{job="app", dependency="quarter"}', values: 0+100x420}
       - {series: 'seawall_errors_total{job="app", dependency="quarter"}', values: 0x420}
       - {series: 'seawall_objective{job="app", dependency="quarter"}', values: 0.99x420}

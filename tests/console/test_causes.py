@@ -1,14 +1,24 @@
 import asyncio
+import itertools
+import json
+import random
 
 import pytest
 
 import seawall
 from seawall._console.report import report
 from seawall._engine.oncall import watch
+from seawall._engine.oncall.counts import quantile
 from seawall._engine.oncall.snapshot import MAX_TENANTS, Recorder
+from seawall._policy.counters import Histogram
 from tests.engine.helpers import fail, hang, start, wall_with
 
 pytestmark = pytest.mark.virtual
+
+
+def fleet(*processes):
+    snapshots = [process.recorder.take() for process in processes]
+    return report(snapshots, watch.blank(), 0, [], None)["dependencies"]
 
 
 class Watched:
@@ -25,7 +35,7 @@ class Watched:
 
     @property
     def part(self):
-        return report([self.recorder.take()], watch.blank(), 0, [], None)["dependencies"]["d"]
+        return fleet(self)["d"]
 
     @property
     def verdict(self):
@@ -97,6 +107,111 @@ async def test_busy_from_a_dependency_that_has_slowed_is_not(seconds):
     assert d.verdict == ("degraded", "slow")
     assert "More slots would only" in d.part["remedy"]
     assert d.part["oldest"]["skill"] == "book"
+
+
+async def test_a_slowdown_that_fills_the_slots_is_slow_within_seconds_and_stays_so():
+    d = Watched(slots=4, wait=0)
+    await d.load(60, asyncio.sleep, 0.1)
+    await d.load(10, asyncio.sleep, 0.9)
+    assert d.part["evidence"] == "calls take 900 ms, and usually 100 ms"
+    await d.load(300, asyncio.sleep, 0.9, rate=6)
+    assert d.verdict == ("degraded", "slow")
+
+
+async def test_a_few_failures_do_not_hide_many_refusals():
+    numbers = itertools.count(1)
+
+    async def answer():
+        await asyncio.sleep(0.9)
+        if next(numbers) % 10 == 0:
+            raise ConnectionError
+
+    d = Watched(slots=2, wait=0)
+    await d.load(40, answer)
+    assert d.verdict == ("degraded", "full")
+    assert "8 that it took went wrong" in d.part["evidence"]
+
+
+async def test_once_the_refusals_stop_nobody_is_told_to_add_capacity():
+    d = Watched(slots=2, wait=0)
+    await d.load(20, asyncio.sleep, 0.4)
+    await d.load(10, asyncio.sleep, 0.4, rate=4)
+    assert d.verdict == ("degraded", "recovering")
+
+
+async def test_one_error_at_night_is_no_cause():
+    d = Watched()
+    await d.load(10, asyncio.sleep, 0.1, rate=1)
+    await d.load(1, fail, rate=1)
+    await d.load(5, asyncio.sleep, 0.1, rate=1)
+    assert d.verdict == ("healthy", "")
+
+
+async def test_it_says_how_calls_failed():
+    d = Watched()
+    await d.load(1, fail, ValueError("SECRET"))
+    assert d.part["failures"] == "5 × an exception"
+
+
+async def test_percentiles_stay_within_the_timeout():
+    d = Watched(timeout=6, breaker=False)
+    await d.load(5, asyncio.sleep, 1.1)
+    await d.load(8, hang)
+    assert (d.part["p50"], d.part["p99"]) == pytest.approx((1.1, 6), rel=0.05)
+    assert d.part["p99"] <= 6.001
+
+
+@pytest.mark.parametrize("median", [0.003, 0.08, 0.75, 2, 20, 100])
+@pytest.mark.parametrize("spread", [0, 0.1, 0.5, 1])
+async def test_percentiles_are_near_the_truth_and_never_above_the_longest(median, spread):
+    draw, histogram = random.Random(1).lognormvariate, Histogram()
+    times = sorted(median * draw(0, spread) for _ in range(1000))
+    for seconds in times:
+        histogram.add(seconds)
+    for share in (0.5, 0.99):
+        found = quantile({"counts": histogram.counts, "sums": histogram.sums}, share)
+        assert 0.5 < found / times[int(share * 1000)] < 1.5
+        assert found <= times[-1] * 1.000001
+
+
+async def test_processes_that_make_no_calls_have_no_say():
+    async def answer():
+        if "//b" in seawall.current().peer:
+            raise ConnectionError
+
+    caller, *idle = (Watched(peers=["http://a.test", "http://b.test"]) for _ in range(3))
+    await caller.load(60, answer)
+    assert [peer["sick"] for peer in fleet(caller, *idle)["d"]["peers"]] == [False, True]
+
+
+async def test_one_process_of_three_does_not_make_it_down():
+    first, *others = (Watched() for _ in range(3))
+    await first.load(1, fail)
+    assert fleet(first, *others)["d"]["state"] == "down"
+    for other in others:
+        await other.load(1, asyncio.sleep, 0)
+    part = fleet(first, *others)["d"]
+    assert (part["state"], part["cause"]) == ("degraded", "failing")
+    assert "in 1 of the 3 processes" in part["evidence"]
+
+
+async def test_a_name_first_used_late_has_its_true_rate_and_the_worst_comes_first():
+    d = Watched(breaker=False)
+    await asyncio.sleep(3600)
+    await d.load(9, asyncio.sleep, 0)
+    await d.load(1, fail)
+    for _ in range(10):
+        await d.wall["late"].attempt(fail, seawall.RateLimited(retry_after=20))
+    parts = fleet(d)
+    assert list(parts) == ["late", "d"]
+    assert parts["late"]["rate"] > 1
+
+
+async def test_a_key_in_a_peers_url_is_not_shown():
+    d = Watched(peers=[f"http://a.test/mcp?key=SECRET{n}" for n in range(2)])
+    await d.load(2, fail)
+    assert len({peer["url"] for peer in d.part["peers"]}) == 2
+    assert "SECRET" not in json.dumps(d.part)
 
 
 async def test_one_bad_peer_is_named_and_not_urgent():

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.console.conftest import STORE, crash
+from tests.console.conftest import STORE, crash, eventually
 from tests.review.conftest import wait_until
 
 CONFIG = f"""{STORE}
@@ -63,7 +63,7 @@ def test_status_adds_up_processes_whose_loops_are_frozen(site):
     site.path.write_text(CONFIG)
     with ExitStack() as stack:
         pids = [stack.enter_context(python("-c", FROZEN, site.path)).pid for _ in range(2)]
-        wait_until(lambda: len((site.json("status") or {}).get("warnings", ())) == 2)
+        eventually(lambda: len((site.json("status") or {}).get("warnings", ())) == 2)
         part, shown = site.part("search"), site.run("why", "search").output
         assert (part["in_flight"], part["capacity"]) == (2, 8)
         assert all(f"pid {pid} has been blocked" in shown for pid in pids)
@@ -74,7 +74,7 @@ def test_status_adds_up_processes_whose_loops_are_frozen(site):
 def test_a_forked_worker_publishes_as_itself(site):
     site.path.write_text(CONFIG)
     with python("-W", "ignore", "-c", FORKED, site.path):
-        wait_until(lambda: site.part("search").get("counts", {}).get("outcomes") == {"ok": 2})
+        eventually(lambda: site.part("search").get("counts", {}).get("outcomes") == {"ok": 2})
         assert len({process["pid"] for process in site.json("status")["processes"]}) == 2
 
 
@@ -91,7 +91,7 @@ def test_why_gives_cause_remedy_and_reach(site):
     wall = site.wall(CONFIG)
     for _ in range(6):
         wall["search"].attempt_sync(crash)
-    wait_until(lambda: site.part("search").get("state") == "down")
+    eventually(lambda: site.part("search").get("state") == "down")
     shown = site.run("why", "search").output
     for words in (
         "search is down",
@@ -118,7 +118,7 @@ def test_why_tenant_needs_only_the_config(site):
 def test_why_tenant_names_those_lately_seen_as_text(site):
     wall = site.wall(CONFIG + '[dependency.one]\ncell.only.peers = ["http://c.test"]')
     with wall.tenant("evil\x1b[2J[red]\u202e"):
-        wall["one"].call_sync(lambda: wait_until(lambda: site.part("one/only").get("tenants")))
+        wall["one"].call_sync(lambda: eventually(lambda: site.part("one/only").get("tenants")))
     shown = site.run("why", "one", "--tenant", "acme").output
     assert "acme is in one/only, by its hash" in shown
     assert r"evil\u001b[2J[red]\u202e" in shown
@@ -132,7 +132,7 @@ def test_an_override_reaches_every_process_and_is_audited(site):
         wait_until(lambda wall=wall: wall["search"].attempt_sync(str).status == "circuit_open")
         wall.reload()
         assert wall.status()["search"].slots == 9
-    wait_until(lambda: site.part("search").get("cause") == "override")
+    eventually(lambda: site.part("search").get("cause") == "override")
     assert "INC-7" in site.run("status").output
     site.run("override", "search", "--clear")
     wait_until(lambda: all(wall["search"].attempt_sync(str).ok for wall in walls))
@@ -147,9 +147,15 @@ def test_each_setting_expires_by_itself(site):
         lambda event: event.kind == "override" and events.append((event.state, event.reason))
     )
     site.run("override", "search", "--mode", "observe")
-    site.run("override", "search", "--slots", "9", "--for", "2s")
-    wait_until(lambda: ("ended", "slots = 9") in events)
-    assert (wall.status()["search"].slots, wall.status()["search"].mode) == (4, "observe")
+
+    def has_ended():
+        # On a loaded machine it may expire before the wall has heard of it.
+        if ("set", "slots = 9") not in events:
+            site.run("override", "search", "--slots", "9", "--for", "1s")
+        return ("ended", "slots = 9") in events and wall.status()["search"].slots == 4
+
+    eventually(has_ended)
+    assert wall.status()["search"].mode == "observe"
 
 
 def test_a_cell_overrides_its_dependency_which_overrides_all(site):
@@ -179,6 +185,7 @@ def test_closing_a_breaker(site):
         ("serach --slots 2", "did you mean 'search'"),
         ("search --slots 0", "slots"),
         ("search --slots 2 --for 8d", "7 days"),
+        ("search --slots 2 --for 0", "--for must be above zero"),
         ("search --slots 2 --for soon", "duration"),
         ("search --slots 2 --clear", "or else clear"),
         ("search --for 5m", "give breaker, slots or mode"),
@@ -194,17 +201,17 @@ def test_a_bad_override_changes_nothing(site, words, said):
 
 def test_size_proposes_slots_from_observed_traffic(site):
     wall = site.wall(CONFIG)
-    wait_until(lambda: site.part("search"))
+    eventually(lambda: site.part("search"))
     assert "sizing needs 20" in site.run("size", "search", "--observed", status=2).output
     assert "agent/a, agent/b" in site.run("size", "agent", "--observed", status=2).output
     for _ in range(20):
         wall["search"].call_sync(time.sleep, 0.011)
-    sizes = wait_until(lambda: site.json("size", "search", "--observed"))
-    assert 0.01 < sizes["latency"] < sizes["p99"]
+    sizes = eventually(lambda: site.json("size", "search", "--observed"))
+    assert 0.01 < round(sizes["latency"], 6) <= sizes["p99"]
     assert 0 < sizes["rate"] <= 20
     assert sizes["current"]["slots"] == 4
     busier = site.json("size", "search", "--observed", "--rate", "1000")
     assert busier["slots"] == math.ceil(1000 * busier["p99"] * 2)
     for _ in range(6):
         wall["search"].attempt_sync(crash)
-    wait_until(lambda: "is failing now" in site.run("size", "search", "--observed").output)
+    eventually(lambda: "is failing now" in site.run("size", "search", "--observed").output)

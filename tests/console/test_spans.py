@@ -30,7 +30,7 @@ def traced(**dependencies):
 
 @pytest.mark.virtual
 async def test_a_span_carries_attempts_and_the_outcome():
-    wall, spans = traced(d={"idempotent": True})
+    wall, spans = traced(d={"idempotent": True, "peers": ["http://a.test/?key=SECRET"]})
     await wall["d"].call(Backend(ConnectionError))
     await wall["d"].attempt(fail, ValueError("SECRET"))
     retried, failed = spans()

@@ -50,6 +50,8 @@ def command(
         raise UsageProblem("--audit only reads; make the change in a command of its own")
     if asked and name is None:
         raise UsageProblem("name the dependency to override, or '*' for all")
+    if asked.get("seconds") == 0:
+        raise UsageProblem("--for must be above zero; --clear ends an override")
     with reached(config, admin, acting=bool(asked) or audit) as source:
         if audit:
             entries = [entry for entry in source.audit() if name in (None, entry.get("name"))]

@@ -12,6 +12,7 @@ from seawall._engine.oncall.causes import STATES, diagnose, span
 from seawall._engine.oncall.counts import Json, calls_in, quantile
 from seawall._engine.oncall.merging import merged
 from seawall._engine.oncall.overrides import ALL
+from seawall._engine.oncall.snapshot import public_url
 from seawall._engine.oncall.watch import COLUMNS
 from seawall._policy.cells import cells_of
 
@@ -52,7 +53,7 @@ def report(
         for alert, entry in own["alerts"].items()
     ]
     processes = [snapshot["process"] for snapshot in snapshots]
-    order = sorted(parts, key=lambda name: (STATES.index(parts[name]["state"]), name))
+    order = sorted(parts, key=lambda name: (*_rank(parts[name]), name))
     return {
         "processes": processes,
         "warnings": _warnings(processes),
@@ -61,6 +62,11 @@ def report(
         "open_reviews": review,
         "dependencies": {name: parts[name] for name in order},
     }
+
+
+def _rank(part: Json) -> tuple[int, float]:
+    """The share of errors is rounded, so that a list on a screen mostly stays still."""
+    return STATES.index(part["state"]), -round(part["error_share"], 1) if part["cause"] else 0.0
 
 
 def _explained(name: str, part: Json, own: Json, at: float, overrides: list[Json]) -> Json:
@@ -138,7 +144,7 @@ def placement(config: Config, parts: Mapping[str, Json], tenant: str) -> list[Js
                     "name": name,
                     "cell": cell,
                     "pinned": tenant in settings.tenant and bool(settings.tenant[tenant].cells),
-                    "peers": list(own.peers),
+                    "peers": list(map(public_url, own.peers)),
                     **own.tenant_cap(tenant).model_dump(),
                     **{key: part.get(key) for key in ("state", "cause")},
                     "use": part.get("tenants", {}).get(tenant),

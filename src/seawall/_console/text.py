@@ -147,6 +147,7 @@ def _why(name: str, part: Json) -> Iterator[RenderableType]:
     yield _facts(
         ("Cause", part["cause"] and f"{_cause(part)}: {part['evidence']}"),
         ("Remedy", part["remedy"]),
+        ("Failed with", part["failures"]),
         ("Affects", "; ".join(part["affects"])),
         ("Fallback", part["fallback"] and fallback),
         ("Slots", slots),

@@ -4,8 +4,7 @@ from typing import NamedTuple
 
 from seawall._console.report import Refusal, named
 from seawall._engine.oncall.counts import Json, quantile
-
-_ENOUGH = 20
+from seawall._engine.oncall.snapshot import ENOUGH
 
 
 class Traffic(NamedTuple):
@@ -27,8 +26,8 @@ def traffic(report: Json, name: str) -> Traffic:
     part = parts[name]
     latency = part["counts"]["latency"]
     attempts, median, p99 = sum(latency["counts"]), quantile(latency, 0.5), quantile(latency, 0.99)
-    if attempts < _ENOUGH or not (median and p99 and part["peak_rate"]):
-        raise Refusal(f"only {attempts} calls to {name} have ended; sizing needs {_ENOUGH}")
+    if attempts < ENOUGH or not (median and p99 and part["peak_rate"]):
+        raise Refusal(f"only {attempts} calls to {name} have ended; sizing needs {ENOUGH}")
     doubt = f"{name} is {part['cause']} now, and more slots will not cure that"
     is_sick = part["cause"] in ("slow", "failing", "throttled")
     return Traffic(part["peak_rate"], median, p99, attempts, doubt if is_sick else "", part)

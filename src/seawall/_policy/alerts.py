@@ -47,7 +47,7 @@ class Ledger:
     """One dependency's recent past, in about a hundred samples."""
 
     def __init__(self, samples: Iterable[Iterable[float]]) -> None:
-        self.samples = [Sample(*sample) for sample in samples]
+        self.samples = list(map(Sample._make, samples))
 
     @classmethod
     def begun(cls, at: float) -> "Ledger":
@@ -95,9 +95,10 @@ def alerts_of(ledger: Ledger, objective: float, settings: Alerts) -> Iterator[Al
         ("SeawallFastBurn", "page", settings.page_burn, PAGE_WINDOWS, "hour"),
         ("SeawallSlowBurn", "ticket", settings.ticket_burn, TICKET_WINDOWS, "6 hours"),
     ):
+        if ledger.over(long).errors < settings.min_errors:
+            continue
         burn = ledger.burn(long, objective)
-        enough = ledger.over(long).errors >= settings.min_errors
-        if enough and min(burn, ledger.burn(short, objective)) > limit:
+        if min(burn, ledger.burn(short, objective)) > limit:
             budget = f"the error budget of its {objective * 100:g}% objective"
             yield Alert(name, severity, f"has burnt {budget} at {burn:.1f}× for the last {span}")
     mostly = all(ledger.over(window).crowded > window * _MOSTLY for window in PAGE_WINDOWS)

@@ -11,15 +11,18 @@ _BOUNDS = tuple(map(float, BUCKETS))
 
 
 class Histogram:
-    __slots__ = ("counts", "total")
+    """Each bucket has its own sum, which tells where in the bucket its times lie."""
+
+    __slots__ = ("counts", "sums")
 
     def __init__(self) -> None:
         self.counts = [0] * (len(BUCKETS) + 1)
-        self.total = 0.0
+        self.sums = [0.0] * (len(BUCKETS) + 1)
 
     def add(self, seconds: float) -> None:
-        self.counts[bisect_left(_BOUNDS, seconds)] += 1
-        self.total += seconds
+        bucket = bisect_left(_BOUNDS, seconds)
+        self.counts[bucket] += 1
+        self.sums[bucket] += seconds
 
 
 class Tally:

@@ -15,6 +15,7 @@ from seawall._engine.core import Core
 from seawall._engine.oncall.counts import Json
 from seawall._engine.oncall.merging import merged
 from seawall._engine.oncall.metrics import METRICS, Metric, cumulative, samples
+from seawall._engine.oncall.snapshot import public_url
 from seawall._engine.oncall.wiring import duty_of
 from seawall._engine.partition import Partition
 from seawall._engine.wall import Seawall
@@ -88,7 +89,7 @@ class _Meters:
                 for bound, count in cumulative(value):
                     yield otel_metrics.Observation(count, labels | {"le": bound})
             elif suffix:
-                total = value["sum"] if suffix == ".sum" else sum(value["counts"])
+                total = sum(value["sums" if suffix == ".sum" else "counts"])
                 yield otel_metrics.Observation(total, labels)
             else:
                 yield otel_metrics.Observation(value, labels)
@@ -133,7 +134,7 @@ class _Tracing:
             attributes = {
                 "seawall.dependency": attempt.call.partition.name,
                 "seawall.attempt": attempt.number,
-                "seawall.peer": attempt.peer.url,
+                "seawall.peer": public_url(attempt.peer.url),
                 "seawall.seconds": attempt.call.clock() - attempt.started,
                 "seawall.status": _status(failure),
             }
@@ -159,7 +160,7 @@ def _end(span: trace.Span, call: Call, failure: Failure | None) -> None:
             "seawall.executed": "yes" if failure is None else failure.executed.value,
             "seawall.fault": failure and failure.fault.name.lower(),
             "seawall.attempts": call.attempts,
-            "seawall.peer": call.peer and call.peer.url,
+            "seawall.peer": call.peer and public_url(call.peer.url),
             "seawall.cell": call.partition.name[len(call.partition.dependency) + 1 :],
             "seawall.fallback": call.fallback and call.fallback.target,
         }

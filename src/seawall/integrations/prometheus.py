@@ -69,5 +69,5 @@ class _Collector(Collector):
                 for bound, count in buckets:
                     family.add_sample(f"{name}_bucket", labels | {"le": bound}, count)
                 family.add_sample(f"{name}_count", labels, buckets[-1][1])
-                family.add_sample(f"{name}_sum", labels, value["sum"])
+                family.add_sample(f"{name}_sum", labels, sum(value["sums"]))
             yield family

@@ -56,6 +56,7 @@ function finding(part) {
     `div.banner.finding.${part.state}`,
     h("p", h("b.toned", causeOf(part).replace(/^./, (c) => c.toUpperCase()), ": "), part.evidence, "."),
     h("p", h("b", "What to do: "), withCode(part.remedy)),
+    part.failures && h("p.soft", `Failed in the last minute with ${part.failures}.`),
     reach.length > 0 && h("p.soft", reach.join(" ")),
   );
 }

@@ -3,7 +3,8 @@
 import shlex
 from collections import Counter
 
-from seawall._engine.oncall.counts import Json, calls_in, minus, quantile
+from seawall._engine.oncall.counts import Json, calls_in, mean, quantile
+from seawall._engine.oncall.snapshot import ENOUGH
 from seawall._policy.alerts import ERRORS
 from seawall._policy.counters import BUCKETS
 
@@ -25,11 +26,22 @@ _CAUSE_OF_FAULT = dict.fromkeys(ERRORS - {"busy", "open"}, "failing") | {
     "throttled": "throttled",
     "resting": "throttled",
 }
-_ENOUGH = 20
+_FAILURES = {
+    "not_sent": "could not connect",
+    "gateway": "HTTP 502, 503 or 504",
+    "transient": "a server error, reset or failed task",
+    "crashed": "an exception",
+    "invalid_output": "invalid output",
+    "timeout": "its own timeout",
+    "cut_slow": "slow until the caller's budget ran out",
+}
+#: This many errors in a minute are no cause, unless they are over a quarter of its calls.
+_A_BLIP = 2
 #: Trouble is over after a clean run that would have held this many errors at the recent rate.
 _UNLIKELY = 5
-#: Latency this many times the usual is slow; bucket edges alone can account for 2.5.
-_SLOWER = 3.0
+#: A median this many times the usual is slow, if the mean has risen too: where fast and slow tools
+#: mix, the median jumps between them by chance.
+_SLOWER, _MEAN_SLOWER = 3.0, 1.5
 #: With no history to go by, a call is stuck after this long.
 _STUCK = 5.0
 _MILLISECONDS, _SECONDS = BUCKETS.index(0.025), BUCKETS.index(1)
@@ -55,7 +67,7 @@ def diagnose(name: str, part: Json) -> Json:
     else:
         state = "healthy" if calls_in(part["recent"]) or part["in_flight"] else "idle"
     remedy = REMEDIES.get(cause, "").format(name=shlex.quote(name))
-    if state == "degraded" and cause != "full" and not part["recent"]["errors"]:
+    if state == "degraded" and cause not in ("full", "recovering") and not part["recent"]["errors"]:
         spare = len(part["peers"]) > 1 and not all(peer["concern"] for peer in part["peers"])
         remedy = f"Not urgent: the other peers have its calls. {remedy}" if spare else remedy
     probes = [peer["next_probe"] for peer in part["peers"] if peer["next_probe"] is not None]
@@ -64,6 +76,11 @@ def diagnose(name: str, part: Json) -> Json:
         "cause": cause,
         "evidence": evidence,
         "remedy": remedy,
+        "failures": ", ".join(
+            f"{count:,} × {_FAILURES[fault]}"
+            for fault, count in Counter(part["recent"]["faults"]).most_common()
+            if count and fault in _FAILURES
+        ),
         "next_probe": min(probes, default=None),
         "notes": _notes(part),
     }
@@ -78,30 +95,43 @@ def _cause(part: Json) -> tuple[str, str]:
     for fault, count in recent["faults"].items():
         if fault in _CAUSE_OF_FAULT and count:
             blamed[_CAUSE_OF_FAULT[fault]] += count
-    allowed = (1 - part["objective"]) * calls
+    allowed = max((1 - part["objective"]) * calls, min(_A_BLIP, calls / 4))
     if unwell := [peer for peer in peers if peer["concern"]]:
         concern = Counter(peer["concern"] for peer in unwell).most_common(1)[0][0]
         peer = next(peer for peer in unwell if peer["concern"] == concern)
         which = f"{len(unwell)} of {len(peers)} peers; {peer['url']}" if len(peers) > 1 else "it"
-        return concern, f"{which} {_about(peer)}"
-    if blamed.total() > allowed:
+        some, every = peer["concerned"]
+        where = f" (in {some} of the {every} processes that call it)" if some < every else ""
+        return concern, f"{which} {_about(peer)}{where}"
+    busy = recent["faults"].get("busy", 0) - recent["capped"]
+    # Timeouts explain full slots. A few errors among many more refusals do not.
+    if blamed.total() > allowed and (blamed["slow"] > allowed or blamed.total() >= busy):
         cause, count = blamed.most_common(1)[0]
         words = {"slow": "timed out", "failing": "failed", "throttled": "were rate limited"}[cause]
         evidence = f"{count:,} of {calls:,} calls {words} {lately}"
-        if part["clean"] >= max(_ENOUGH, _UNLIKELY * calls / max(1, recent["errors"])):
-            return "recovering", f"{evidence}, but the latest {part['clean']:,} went well"
-        return cause, evidence
-    busy = recent["faults"].get("busy", 0) - recent["capped"]
+        return _over(part, evidence) or (cause, evidence)
     if slowness := _slowness(part, is_full=busy > 0 or part["waiting"] > 0):
         return "slow", slowness
     if busy > allowed:
-        refusals = f"{busy:,} of {calls:,} calls were refused as busy {lately}"
-        if (usual := quantile(recent["latency"], 0.5)) is None:
-            return "full", f"{refusals}, and none that it took has ended yet"
-        return "full", f"{refusals}, though it answers in about {span(usual)}: a sizing fault"
+        evidence = f"{busy:,} of {calls:,} calls were refused as busy {lately}"
+        return _over(part, evidence) or ("full", evidence + _despite(part, blamed.total()))
     if recent["errors"] > allowed and (refused := recent["faults"].get("open")):
         return "recovering", f"its breaker is closed again, after refusing {refused:,} {lately}"
     return "", ""
+
+
+def _over(part: Json, evidence: str) -> tuple[str, str] | None:
+    recent = part["recent"]
+    if part["clean"] < max(ENOUGH, _UNLIKELY * calls_in(recent) / max(1, recent["errors"])):
+        return None
+    return "recovering", f"{evidence}, but the latest {part['clean']:,} went well"
+
+
+def _despite(part: Json, failures: int) -> str:
+    if (takes := quantile(part["latest_latency"], 0.5)) is None:
+        return ", and none that it took has ended yet"
+    also = f"; {failures:,} that it took went wrong" if failures else ""
+    return f", though it answers in about {span(takes)}: a sizing fault{also}"
 
 
 def _about(peer: Json) -> str:
@@ -129,15 +159,16 @@ def _slowness(part: Json, *, is_full: bool) -> str:
     """How it is slower than its own past, if it is. Slots fill before calls time out."""
     if part["abandoned"]:
         return f"{part['abandoned']} calls still hold a slot after their callers gave up"
-    whole, recent = part["counts"]["latency"], part["recent"]["latency"]
-    before = minus(whole, recent)
-    usual, now = quantile(before, 0.5), quantile(recent, 0.5)
-    known = sum(before["counts"]) >= _ENOUGH
-    if known and usual and now and now > usual * _SLOWER and (is_full or now > _STUCK):
+    before, latest = part["usual_latency"], part["latest_latency"]
+    usual, now = quantile(before, 0.5) or 0.0, quantile(latest, 0.5) or 0.0
+    known = sum(before["counts"]) >= ENOUGH
+    slower = now > usual * _SLOWER and mean(latest) > mean(before) * _MEAN_SLOWER
+    if known and slower and (is_full or now > _STUCK):
         return f"calls take {span(now)}, and usually {span(usual)}"
     if not is_full or part["oldest"] is None:
         return ""
-    age, tail = part["oldest"]["seconds"], quantile(before if known else whole, 0.99)
+    age = part["oldest"]["seconds"]
+    tail = quantile(before if known else part["counts"]["latency"], 0.99)
     if tail is None:
         return f"no call has ended, and the oldest has run for {span(age)}" if age > _STUCK else ""
     stuck = age > max(tail * _SLOWER, 1.0)

@@ -1,10 +1,15 @@
 """Arithmetic on the running totals in a snapshot: numbers, and lists and maps of them."""
 
+import math
+from itertools import pairwise
+from operator import add
 from typing import Any
 
 from seawall._policy.counters import BUCKETS
 
 Json = dict[str, Any]
+
+_EDGES = tuple(pairwise((0.0, *BUCKETS, math.inf)))
 
 
 def plus(first: Any, second: Any, sign: int = 1) -> Any:
@@ -18,7 +23,9 @@ def plus(first: Any, second: Any, sign: int = 1) -> Any:
                 summed[key] = value
         return summed
     if isinstance(first, list):
-        return [max(0, a + sign * b) for a, b in zip(first, second, strict=False)]
+        if sign > 0:
+            return list(map(add, first, second))
+        return [a - b if a > b else 0 for a, b in zip(first, second, strict=False)]
     return max(0, first + sign * second)
 
 
@@ -30,12 +37,24 @@ def calls_in(counts: Json) -> int:
     return int(sum(counts["outcomes"].values()))
 
 
+def mean(histogram: Json) -> float:
+    return float(sum(histogram["sums"]) / max(1, sum(histogram["counts"])))
+
+
 def quantile(histogram: Json, share: float) -> float | None:
-    """Seconds, taking latencies to be spread evenly over each bucket on a log scale."""
-    rank = share * sum(histogram["counts"])
-    lower = BUCKETS[0] / 10
-    for count, upper in zip(histogram["counts"], (*BUCKETS, BUCKETS[-1]), strict=True):
+    """Seconds, taking a bucket's times to be spread as widely round their mean as its edges allow.
+
+    The highest bucket's times are not taken to pass their mean, so no result is above a real time.
+    """
+    counts = histogram["counts"]
+    left = sum(counts)
+    rank = share * left
+    for count, total, (lower, upper) in zip(counts, histogram["sums"], _EDGES, strict=True):
+        left -= count
         if count and rank <= count:
-            return float(lower * (upper / lower) ** (rank / count))
-        rank, lower = rank - count, upper
+            middle = min(max(lower, total / count), upper)
+            if not left:
+                return float(middle)
+            return float(middle + min(middle - lower, upper - middle) * (2 * rank / count - 1))
+        rank -= count
     return None

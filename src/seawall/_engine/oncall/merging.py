@@ -5,9 +5,10 @@ import json
 import zlib
 from collections.abc import Iterable, Sequence
 from functools import reduce
+from operator import itemgetter
 from typing import Any
 
-from seawall._engine.oncall.counts import Json, plus
+from seawall._engine.oncall.counts import Json, calls_in, plus
 from seawall._engine.oncall.snapshot import MAX_TENANTS
 from seawall._store import Store
 
@@ -46,7 +47,7 @@ def merged(snapshots: Sequence[Json]) -> dict[str, Json]:
 
 
 def _total(items: Iterable[Json], key: str) -> Any:
-    return reduce(plus, (item[key] for item in items))
+    return reduce(plus, map(itemgetter(key), items))
 
 
 def _dependency(grouped: list[tuple[str, Json]]) -> Json:
@@ -56,20 +57,21 @@ def _dependency(grouped: list[tuple[str, Json]]) -> Json:
     for group, part in grouped:
         so_far = sum(part["recent"]["outcomes"].values()) / part["recent"]["seconds"]
         rates[group] = rates.get(group, 0.0) + max(part["peak_rate"], so_far)
-    views: dict[str | None, list[Json]] = {}
-    for part in parts:
-        for peer in part["peers"]:
-            views.setdefault(peer["url"], []).append(peer)
+    # A process that shares the config but makes no calls knows nothing of the dependency's health.
+    callers = [part for part in parts if calls_in(part["recent"]) or part["in_flight"]]
+    callers = callers or [part for part in parts if calls_in(part["counts"])] or parts
+    views, opinions = _views(parts), _views(callers)
+    breakers = sorted((part["breaker"] for part in callers), key=_WORST_LAST.index)
     tenants = _total(parts, "tenants")
     busiest = sorted(tenants, key=lambda name: [-n for n in tenants[name].values()])[:MAX_TENANTS]
-    summed = ("in_flight", "waiting", "abandoned", "counts")
+    summed = ("in_flight", "waiting", "abandoned", "counts", "usual_latency", "latest_latency")
     return {
         **parts[0],
         **{key: _total(parts, key) for key in summed},
         "processes": len(parts),
         "capacity": _total(dict(grouped).values(), "capacity"),
         "held_open": any(part["held_open"] for part in parts),
-        "breaker": max((part["breaker"] for part in parts), key=_WORST_LAST.index),
+        "breaker": breakers[len(breakers) // 2],
         "oldest": max(
             (p["oldest"] for p in parts), key=lambda call: call["seconds"] if call else -1
         ),
@@ -77,17 +79,26 @@ def _dependency(grouped: list[tuple[str, Json]]) -> Json:
         "recent": _total(parts, "recent") | {"seconds": max(p["recent"]["seconds"] for p in parts)},
         "clean": min((p["clean"] for p in parts if p["recent"]["errors"]), default=0),
         "peak_rate": max(rates.values()),
-        "peers": [_peer(seen) for seen in views.values()],
+        "peers": [_peer(seen, opinions.get(url, seen)) for url, seen in views.items()],
         "tenants": {name: tenants[name] for name in busiest},
     }
 
 
-def _peer(seen: list[Json]) -> Json:
-    """Each process scores a peer for itself; the one that thinks least of it is shown."""
-    worst = max(seen, key=lambda p: (_WORST_LAST.index(p["breaker"]), p["sick"], p["cost"]))
+def _views(parts: list[Json]) -> dict[str | None, list[Json]]:
+    views: dict[str | None, list[Json]] = {}
+    for part in parts:
+        for peer in part["peers"]:
+            views.setdefault(peer["url"], []).append(peer)
+    return views
+
+
+def _peer(seen: list[Json], opinions: list[Json]) -> Json:
+    """Each process scores a peer for itself; the caller that thinks least of it is shown."""
+    worst = max(opinions, key=lambda p: (_WORST_LAST.index(p["breaker"]), p["sick"], p["cost"]))
     return worst | {
         "in_flight": _total(seen, "in_flight"),
         "counts": _total(seen, "counts"),
         "oldest_call": max(peer["oldest_call"] for peer in seen),
-        "sick": 2 * sum(peer["sick"] for peer in seen) >= len(seen),
+        "sick": 2 * sum(peer["sick"] for peer in opinions) >= len(opinions),
+        "concerned": [sum(bool(peer["concern"]) for peer in opinions), len(opinions)],
     }

@@ -5,6 +5,7 @@ a skill or a peer's text.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple
 
 from seawall._engine.oncall.counts import Json
@@ -12,6 +13,8 @@ from seawall._policy.counters import BUCKETS
 from seawall._policy.outcome import Status
 
 Labels = dict[str, str]
+
+_BOUNDS = (*(str(float(bound)) for bound in BUCKETS), "+Inf")
 
 
 class Metric(NamedTuple):
@@ -144,7 +147,4 @@ def _subjects(metric: Metric, parts: Iterable[Json]) -> Iterator[tuple[Labels, J
 
 def cumulative(histogram: Json) -> list[tuple[str, float]]:
     """Each bucket's upper bound, and the count up to it."""
-    bounds, total, buckets = (*(str(float(bound)) for bound in BUCKETS), "+Inf"), 0, []
-    for bound, count in zip(bounds, histogram["counts"], strict=True):
-        buckets.append((bound, float(total := total + count)))
-    return buckets
+    return list(zip(_BOUNDS, map(float, accumulate(histogram["counts"])), strict=True))

@@ -6,7 +6,7 @@ whose last calls went badly stays sick until one goes well, however rarely it is
 
 from typing import NamedTuple
 
-from seawall._engine.oncall.counts import Json, calls_in, minus
+from seawall._engine.oncall.counts import Json, calls_in, mean, minus
 
 _IN_A_ROW = 2
 #: A call went badly only if the router holds it against the peer, by at least this factor.
@@ -38,7 +38,7 @@ def _updated(record: Record, peer: Json, ratio: float, costlier: float) -> Recor
     new = counts if record.counts is None else minus(counts, record.counts)
     if not (calls := calls_in(new)):
         return record._replace(counts=counts)
-    is_slow = new["latency"]["sum"] / calls > costlier * (peer["pool_latency"] or float("inf"))
+    is_slow = mean(new["latency"]) > costlier * (peer["pool_latency"] or float("inf"))
     if ratio < _HELD_AGAINST or (new["outcomes"]["ok"] and not is_slow):
         return Record(counts)
     concern = "slow" if is_slow else "throttled" if new["outcomes"].get("throttled") else "failing"

@@ -5,11 +5,12 @@
 
 NAME is "dependency/cell" for a cell; a dependency with cells appears only as its cells. `counts`
 are totals since the process began, and `recent` is what the last minute added to them. Every time
-is a duration in seconds, so no reader compares two hosts' clocks. There are no payloads.
+is a duration in seconds, so no reader compares two hosts' clocks. There are no payloads or secrets.
 """
 
 from __future__ import annotations
 
+import hashlib
 import os
 import socket
 import threading
@@ -36,6 +37,10 @@ if TYPE_CHECKING:
 
 RECENT = 60.0
 MAX_TENANTS = 100
+#: This many calls say how long calls take.
+ENOUGH = 20
+#: A stretch with a larger share of errors says nothing of how long calls usually take.
+_TROUBLED = 0.05
 #: The peak rate is the highest over any stretch of this length.
 _STEP = 5.0
 #: How many running calls of a peer, and how many waiters, are looked at for tenants and skills.
@@ -49,27 +54,38 @@ _SKILL_LENGTH = 100
 class _Memory:
     """What is kept of one partition between snapshots."""
 
-    def __init__(self) -> None:
+    def __init__(self, began: float) -> None:
+        self.began = began
         self.past: deque[tuple[float, Json]] = deque()
         self.peak_rate = 0.0
+        self.usual = _histogram(Histogram())
         self._errors = self._ok_at_last_error = 0
         self.peers: dict[str, Record] = {}
         #: When each was last seen, oldest first, and how often it has been refused.
         self.tenants: dict[str, tuple[float, int]] = {}
         self.slow_skills: deque[str] = deque(maxlen=_MAX_SKILLS)
 
-    def recent(self, counts: Json, began: float, at: float) -> Json:
+    def recent(self, counts: Json, at: float) -> Json:
         past = self.past
         if not past:
-            past.append((began, minus(counts, counts)))
+            past.append((self.began, minus(counts, counts)))
         last_at, last = past[-1]
         if at - last_at >= _STEP:
-            rate = (calls_in(counts) - calls_in(last)) / (at - last_at)
-            self.peak_rate = max(self.peak_rate, rate)
+            calls = calls_in(counts) - calls_in(last)
+            self.peak_rate = max(self.peak_rate, calls / (at - last_at))
+            if counts["errors"] - last["errors"] < calls * _TROUBLED:
+                self.usual = plus(self.usual, minus(counts["latency"], last["latency"]))
             past.append((at, counts))
         while len(past) > 1 and at - past[1][0] >= RECENT:
             past.popleft()
         return {**minus(counts, past[0][1]), "seconds": max(at - past[0][0], 1.0)}
+
+    def latest(self, latency: Json) -> Any:
+        """The times of the last few calls. A minute's would hide a slowdown behind faster ones."""
+        most = sum(latency["counts"]) - ENOUGH
+        earlier = (counts["latency"] for _, counts in reversed(self.past))
+        start = next((one for one in earlier if sum(one["counts"]) <= most), None)
+        return minus(latency, start or self.past[0][1]["latency"])
 
     def clean(self, counts: Json) -> int:
         """Successes since an error was last seen."""
@@ -89,7 +105,7 @@ class Recorder:
 
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._began = now()
+        self._began = self._taken = now()
         self.renew()
 
     def renew(self) -> None:
@@ -109,7 +125,8 @@ class Recorder:
         fleet = core.services.get("fleet")
         with self._lock:
             leaves = [partition for partition in core.partitions() if not partition.cells]
-            self._memories = {p.name: self._memories.get(p.name) or _Memory() for p in leaves}
+            known, since, self._taken = self._memories, self._taken, at
+            self._memories = {p.name: known.get(p.name) or _Memory(since) for p in leaves}
             refused = Counter(self._refused.popleft() for _ in range(len(self._refused)))
             for (name, tenant), times in refused.items():
                 if name in self._memories:
@@ -166,7 +183,9 @@ class Recorder:
             "oldest": oldest and dict(zip(("seconds", "skill", "tenant"), oldest, strict=True)),
             "slow_skills": list(memory.slow_skills),
             "counts": counts,
-            "recent": memory.recent(counts, self._began, at),
+            "recent": memory.recent(counts, at),
+            "usual_latency": memory.usual,
+            "latest_latency": memory.latest(counts["latency"]),
             "clean": memory.clean(counts),
             "peak_rate": memory.peak_rate,
             "peers": peers,
@@ -174,8 +193,14 @@ class Recorder:
         }
 
 
+def public_url(url: str | None) -> str | None:
+    """A query may hold a key, so a short digest stands for it and still tells peers apart."""
+    place, mark, query = (url or "").partition("?")
+    return f"{place}?~{hashlib.sha256(query.encode()).hexdigest()[:8]}" if mark else url
+
+
 def _histogram(histogram: Histogram) -> Json:
-    return {"counts": list(histogram.counts), "sum": histogram.total}
+    return {"counts": list(histogram.counts), "sums": list(histogram.sums)}
 
 
 def _counts(partition: Partition, peers: list[Json]) -> Json:
@@ -208,6 +233,7 @@ def _of_peer(status: PeerStatus, peer: Peer, at: float) -> Json:
     counts |= {"outcomes": dict(data.pop("outcomes")), "latency": _histogram(peer.latency)}
     changed = peer.breaker.since
     return data | {
+        "url": public_url(status.url),
         "breaker": status.breaker.value,
         "changed": None if changed is None else max(0.0, at - changed),
         "factors": dict(status.factors),

@@ -37,9 +37,9 @@ def advance(state: Json, snapshots: Sequence[Json], seconds: float, settings: Al
     added = _added(state, snapshots, seconds)
     parts, kept, changes = merged(snapshots), state["dependencies"], []
     for name in {**kept, **parts}:
-        own = kept.setdefault(
-            name, {"ledger": Ledger.begun(at - seconds).samples, "alerts": {}, "history": []}
-        )
+        if name not in kept:
+            kept[name] = {"ledger": Ledger.begun(at - seconds).samples, "alerts": {}, "history": []}
+        own = kept[name]
         part, new, ledger = parts.get(name), added.get(name), Ledger(own["ledger"])
         if part is not None:
             own["diagnosis"] = diagnosis = diagnose(name, part)
