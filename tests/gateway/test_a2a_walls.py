@@ -360,3 +360,11 @@ async def test_an_off_schema_result_counts_even_if_nobody_waited_for_it():
     async with a2a_peer(after(0.05)) as peer, gateway(agent(peer, output={"schema": PRICE})) as gw:
         await send(gw, configuration=AT_ONCE)
         await eventually(lambda: gw.status("agent").outcomes.get("invalid_output"))
+
+
+async def test_a_text_cut_inside_an_emoji_is_no_failure():
+    done = task("COMPLETED", artifacts=[{"artifactId": "a", "parts": [{"text": "cut \ud83d"}]}])
+    async with a2a_peer() as peer, gateway(agent(peer)) as gw:
+        await send(gw)
+        peer.intercept = Canned(SendStreamingMessage=[result({"task": done})])
+        assert await send(gw) == done

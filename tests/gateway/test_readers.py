@@ -144,3 +144,13 @@ def test_a_protobuf_spelling_is_read_but_not_beside_the_usual_one():
     for ambiguous in ({"task_id": "a", "taskId": "b"}, {"TASKID": "a"}):
         with pytest.raises(Malformed):
             keys.read(ambiguous)
+
+
+@fuzz
+@given(st.text(st.sampled_from('\\ud83\ud83d\ude00"')), st.booleans())
+def test_mending_replaces_lone_surrogates_and_nothing_else(text, upper):
+    written = json.dumps(text)
+    if upper:
+        written = written.replace("d83d", "D83D")
+    expected = re.sub("[\ud800-\udfff]", "\ufffd", json.loads(written))
+    assert jsonrpc.loads(written.encode(), mend=True) == expected

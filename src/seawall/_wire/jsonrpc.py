@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any
 
 from seawall._content.limits import Meter
@@ -19,6 +20,10 @@ INTERNAL_ERROR = -32603
 
 Json = dict[str, Any]
 
+#: An escaped backslash or a surrogate pair, which are kept, or else half of a pair.
+_ESCAPES = re.compile(rb"(\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f][0-9a-f]{2}", re.IGNORECASE)
+_MAX_ESCAPES = 100_000
+
 
 class Malformed(ValueError):
     """A message that will not be relayed. `reason` quotes nothing from it."""
@@ -30,11 +35,16 @@ class Malformed(ValueError):
         self.id = id
 
 
-def loads(data: bytes, max_nesting: int | None = None, *, exact: bool = True) -> Any:
+def loads(
+    data: bytes, max_nesting: int | None = None, *, exact: bool = True, mend: bool = False
+) -> Any:
     """Parse UTF-8 JSON with no duplicate keys, NaN or lone surrogates. Raises Malformed.
 
     Integers keep every digit. With `exact` the other numbers do too, as objects that `dumps` writes
     back as they came and that `float()` reads. Nesting past 200 levels is always refused.
+
+    With `mend`, which is for a peer's answers, a lone surrogate is read as U+FFFD. JavaScript
+    writes one whenever it cuts a text inside an emoji.
     """
     try:
         if max_nesting is not None and data.count(b"{") + data.count(b"[") > max_nesting:
@@ -52,7 +62,15 @@ def loads(data: bytes, max_nesting: int | None = None, *, exact: bool = True) ->
     except ValueError as error:
         if str(error).startswith("Detected duplicate key"):
             raise Malformed(INVALID_REQUEST, "the JSON has a duplicate key") from None
+        if mend and (mended := _mended(data)) is not None:
+            return loads(mended, exact=exact)
         raise Malformed(PARSE_ERROR, f"the body is not valid JSON: {error}") from None
+
+
+def _mended(data: bytes) -> bytes | None:
+    """`data` without its lone surrogates, as far as it is quick to look. None if it has none."""
+    mended = _ESCAPES.sub(lambda found: found[1] or rb"\ufffd", data, _MAX_ESCAPES)
+    return None if mended == data else mended
 
 
 def dumps(value: Any) -> bytes:
@@ -128,9 +146,11 @@ def check(message: Any) -> Json:
     return message
 
 
-def read(data: bytes, max_nesting: int | None = None, *, exact: bool = True) -> Json:
+def read(
+    data: bytes, max_nesting: int | None = None, *, exact: bool = True, mend: bool = False
+) -> Json:
     """One checked message from its bytes."""
-    return check(loads(data, max_nesting, exact=exact))
+    return check(loads(data, max_nesting, exact=exact, mend=mend))
 
 
 def result(id: Any, value: Any) -> bytes:

@@ -50,7 +50,7 @@ def unwrap(result: Any) -> tuple[str, Json]:
 
 def parse(data: bytes, exact: bool) -> Any:
     try:
-        return jsonrpc.loads(data, exact=exact)
+        return jsonrpc.loads(data, exact=exact, mend=True)
     except Malformed:
         raise invalid("the answer is not strict JSON") from None
 

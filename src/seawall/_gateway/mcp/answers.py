@@ -20,7 +20,7 @@ JSON = {"content-type": "application/json"}
 def parse(data: bytes) -> Json:
     """A server's message. Raises Violation."""
     try:
-        return jsonrpc.read(data, exact=False)
+        return jsonrpc.read(data, exact=False, mend=True)
     except Malformed:
         reason = "the answer is not a well-formed JSON-RPC message"
         raise Violation(reason, executed=Executed.UNKNOWN) from None
@@ -87,15 +87,19 @@ class Answer:
             return Violation("the answer's result is not an object", executed=Executed.UNKNOWN)
         return mcp.failure_of_result(result)
 
+    def exactly(self) -> Any:
+        """The message read again, so that its numbers keep every digit."""
+        return jsonrpc.loads(self.raw, mend=True)
+
     def set_id(self, id: Any) -> None:
         if self.message is not None:
             self.message["id"] = id
-            self.raw = jsonrpc.dumps(jsonrpc.loads(self.raw) | {"id": id})
+            self.raw = jsonrpc.dumps(self.exactly() | {"id": id})
 
     def change(self, change: Callable[[Json], Json]) -> None:
-        """Rewrite the result. It is read again, so that its numbers keep every digit."""
+        """Rewrite the result."""
         if self.result is not None:
-            self.message = whole = jsonrpc.loads(self.raw)
+            self.message = whole = self.exactly()
             whole["result"] = change(whole["result"])
             self.raw = jsonrpc.dumps(whole)
 
