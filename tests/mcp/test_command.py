@@ -111,3 +111,63 @@ async def test_a_fallback_server_joins_the_session_when_it_is_needed(tmp_path):
         answer = await client.call_tool("who")
         assert text_of(answer).startswith("spare mcp is busy")
         hung.cancel()
+
+
+BY_HAND = """
+import json, os, signal, sys, time
+for line in sys.stdin:
+    message = json.loads(line)
+    if "method" not in message:
+        sent = {"id": 1, "result": {"heard": message}}
+    elif message["method"] == "ask":
+        sent = {"id": 0, "method": "roots/list"}
+    else:
+        signal.signal(signal.SIGTERM, lambda *_: print("SIGTERM", file=sys.stderr, flush=True))
+        sent = {"method": "notifications/frozen", "params": {"pid": os.getpid()}}
+    print(json.dumps({"jsonrpc": "2.0", **sent}), flush=True)
+    if "params" in sent:
+        time.sleep(60)
+"""
+#: Seawall, but one that would wait longer for a server to leave than any client waits for it.
+PATIENT = """
+import runpy, seawall._engine.mcp.child as child
+child._PATIENCE = 600
+runpy.run_module("seawall", run_name="__main__")
+"""
+
+
+@pytest.fixture
+def by_hand(tmp_path):
+    """The process, and a function that sends it a line and returns the next that it writes."""
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", PATIENT, "mcp", "--timeout=20", sys.executable, "-c", BY_HAND]
+    with subprocess.Popen(command, text=True, cwd=tmp_path, **pipes) as process:
+
+        def say(members):
+            print('{"jsonrpc":"2.0",' + members + "}", file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        yield process, say
+        process.terminate()
+
+
+def test_a_refused_line_is_answered_to_whoever_waits_on_it(by_hand):
+    _, say = by_hand
+    deep = '{"a":' * 70 + "1" + "}" * 70
+    assert say(f'"id":2,"method":"ping","params":{deep}')["id"] == 2
+    assert say('"method":"ping","params":{"a":1,"a":2},"id":"last"')["id"] == "last"
+    assert say(r'"id":"\ud83d","method":"ping"')["id"] is None
+
+    asked = say('"id":1,"method":"ask"')["id"]
+    assert say('"id":1,"method":"ping"')["id"] is None
+    heard = say(f'"id":"{asked}","result":{deep}')["result"]["heard"]
+    assert (heard["id"], "max_nesting" in heard["error"]["message"]) == (0, True)
+
+
+async def test_a_stuck_server_is_ended_before_the_client_would_kill_us(by_hand):
+    process, say = by_hand
+    pid = say('"id":1,"method":"freeze"')["params"]["pid"]
+    process.stdin.close()
+    process.terminate()
+    assert (process.stderr.read().split(), process.wait()) == (["SIGTERM"], 0)
+    await until(lambda: not is_running(pid))

@@ -261,3 +261,30 @@ async def test_a_drain_ends_idle_streams_and_finishes_calls(peer):
         peer.gate.set()
         assert not messages(await calling)[-1]["result"].get("isError")
         await stopping
+
+
+@pytest.mark.parametrize("is_error", [b"false", b"true"])
+async def test_a_shared_result_keeps_every_digit(peer, is_error):
+    numbers = b'"n":[1e400,1.10000000000000000001]'
+    body = b'{"jsonrpc":"2.0","id":1,"result":{"content":[],"isError":%b,%b}}'
+    peer.intercept = respond(body=body % (is_error, numbers))
+    async with gateway(config(peer)) as gw:
+        call = modern("tools/call", {"idempotency-key": "k"}, name="echo")
+        replies = [await gw.http.post(PATH, **call) for _ in range(2)]
+    assert ([numbers in reply.content for reply in replies], len(peer.headers)) == ([True] * 2, 1)
+
+
+async def test_the_cause_that_a_model_is_not_told_is_logged(caplog):
+    async with gateway(config(dead_url(), retry=False)) as gw:
+        await gw.http.post(PATH, **modern("tools/call", name="echo"))
+        await until(lambda: "docs: tool failed: echo: connection refused" in caplog.text, 10)
+
+
+async def test_a_text_cut_inside_an_emoji_is_relayed_but_not_accepted(peer):
+    peer.intercept = respond(body={"result": {"content": [{"type": "text", "text": "a\ud83d"}]}})
+    async with gateway(config(peer)) as gw:
+        call = modern("tools/call", {"idempotency-key": "k"}, name="echo")
+        results = [(await gw.http.post(PATH, **call)).json()["result"] for _ in range(2)]
+        assert [result["content"][0]["text"] for result in results] == ["a\ud83d", "a\ufffd"]
+        cut = json.dumps(rpc("tools/call", name="echo", arguments={"text": "a\ud83d"}))
+        assert (await gw.http.post(PATH, content=cut, headers=USUAL)).status_code == 400

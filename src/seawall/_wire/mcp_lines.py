@@ -35,6 +35,7 @@ class Unread:
         found = _ID_FIRST.match(self.head) or _ID_LAST.search(self.tail)
         try:
             value: str | int | None = json.loads(found[1]) if found else None
+            str(value).encode()  # A lone surrogate could not be written back.
         except ValueError:
             return None
         return value

@@ -32,6 +32,8 @@ _CHUNK = 64 * 2**10
 _LEAST_LINE = 2**20
 #: How long a server gets after its input closes, and again after SIGTERM.
 _PATIENCE = 2.0
+#: From SIGTERM to SIGKILL, when we have been signalled too. The SDKs' clients kill us after 2 s.
+_HASTE = 1.0
 #: After the process has ended, for what it wrote last.
 _LAST_WORDS = 0.2
 
@@ -184,6 +186,11 @@ class Child(asyncio.SubprocessProtocol):
             self._reading.cancel()
         await self._exits()
         self._process.close()
+
+    def terminate(self) -> None:
+        """End the server without the patience of `stop`, which is still to be called."""
+        self._signal(hard=False)
+        self._loop.call_later(_HASTE, lambda: self._signal(hard=True))
 
     async def _exits(self, seconds: float = _PATIENCE) -> bool:
         with contextlib.suppress(TimeoutError):

@@ -38,9 +38,15 @@ async def _serve(config: Config, name: str, command: Sequence[str], output: int)
     loop, core = asyncio.get_running_loop(), Core(config)
     stop = asyncio.Event()
     proxy = Proxy(core, name, command, _Output(output, stop).write)
+
+    def on_signal() -> None:
+        # SIGKILL may be next, and would not reach the server, which has its own process group.
+        proxy.terminate()
+        stop.set()
+
     if sys.platform != "win32":
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-            loop.add_signal_handler(number, stop.set)
+            loop.add_signal_handler(number, on_signal)
     try:
         await proxy.main.child()
         threading.Thread(target=_read, args=(proxy, loop, stop), daemon=True).start()

@@ -57,7 +57,7 @@ class Proxy:
         self._open: dict[object, asyncio.Task[None]] = {}
         #: The servers' requests, by the ids that the client sees. A new run counts from 0 again,
         #: and must not be given an approval that was meant for the last.
-        self._asked: dict[str, tuple[Child, Any]] = {}
+        self._asked: dict[object, tuple[Child, Any]] = {}
         self.main = self.supervised(name)
 
     def supervised(self, name: str) -> Supervised:
@@ -82,7 +82,7 @@ class Proxy:
         try:
             if isinstance(line, Unread):
                 reason = f"the message is over {limits.max_body} bytes (max_body)"
-                raise Malformed(INVALID_REQUEST, reason, None if line.is_answer else line.id)
+                raise Malformed(INVALID_REQUEST, reason)
             request = Request(jsonrpc.loads(line, limits.max_nesting), line)
             if not request.is_call:
                 await self._pass_on(request)
@@ -95,7 +95,17 @@ class Proxy:
                 self._open[request.id] = task
                 task.add_done_callback(lambda _: self._close(request.id, task))
         except Malformed as bad:
-            await self.write(jsonrpc.error(bad.id, bad.code, bad.reason))
+            await self._refuse(line if isinstance(line, Unread) else Unread.of(line), bad)
+
+    async def _refuse(self, line: Unread, bad: Malformed) -> None:
+        """Tell whoever waits on this line. An error with no id would leave them waiting."""
+        id = line.id if bad.id is None else bad.id
+        if line.is_answer and id in self._asked:
+            child, own = self._asked.pop(id)
+            child.write(jsonrpc.error(own, bad.code, f"the client's answer: {bad.reason}"))
+            return
+        is_anothers = id in self._open or (line.is_answer and bad.id is None)
+        await self.write(jsonrpc.error(None if is_anothers else id, bad.code, bad.reason))
 
     def _close(self, id: object, task: asyncio.Task[Any] | None) -> None:
         if self._open.get(id) is task:
@@ -170,14 +180,14 @@ class Proxy:
         if "id" in message:
             if len(self._asked) >= MAX_OPEN:
                 del self._asked[next(iter(self._asked))]
-            whole, id = jsonrpc.loads(line), fresh_id()
+            whole, id = jsonrpc.loads(line, mend=True), fresh_id()
             self._asked[id] = child, whole["id"]
             line = jsonrpc.dumps(whole | {"id": id})
         elif method == mcp.CANCELLED:
-            for id, asked in self._asked.items():
+            for shown, asked in self._asked.items():
                 if asked == (child, params.get("requestId")):
-                    del self._asked[id]
-                    line = jsonrpc.dumps(message | {"params": params | {"requestId": id}})
+                    del self._asked[shown]
+                    line = jsonrpc.dumps(message | {"params": params | {"requestId": shown}})
                     break
         elif method == "notifications/progress":
             token = params.get("progressToken")
@@ -203,6 +213,10 @@ class Proxy:
         """Give the open requests time to be answered."""
         if self._open:
             await asyncio.wait(self._open.values(), timeout=seconds)
+
+    def terminate(self) -> None:
+        for supervised in self._supervised.values():
+            supervised.terminate()
 
     async def stop(self) -> None:
         for task in (tasks := list(self._open.values())):

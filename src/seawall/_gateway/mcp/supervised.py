@@ -46,7 +46,7 @@ class Setup:
 
 
 def _parse(line: bytes) -> Json:
-    return jsonrpc.read(line, exact=False)
+    return jsonrpc.read(line, exact=False, mend=True)
 
 
 class Supervised:
@@ -127,6 +127,11 @@ class Supervised:
         if self._restart is not None:
             self._restart.cancel()
         self._restart = self._loop.call_later(self._pause, self._start)
+
+    def terminate(self) -> None:
+        self._stopped = True
+        if self._process is not None:
+            self._process.terminate()
 
     async def stop(self) -> None:
         self._stopped = True

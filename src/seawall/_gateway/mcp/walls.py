@@ -20,7 +20,7 @@ from seawall._engine.screens import input_fingerprint
 from seawall._gateway.mcp.answers import Answer
 from seawall._gateway.mcp.requests import READS, Request
 from seawall._policy.faults import Failure, Fault
-from seawall._policy.outcome import Executed, Fallback
+from seawall._policy.outcome import Executed, Fallback, Status
 from seawall._wire import jsonrpc, mcp
 from seawall._wire.a2a import IDEMPOTENCY_KEY
 from seawall._wire.mcp import CALL_TOOL, Json
@@ -29,10 +29,18 @@ _MAX_LISTS = 256
 _MAX_SUSPECTS = 1_000
 #: How long after a tool's last failure, and any hold, its calls are watched for a loop.
 _SUSPECT_FOR = 600.0
+_UNEXPLAINED = (Status.FAILED, Status.INVALID_OUTPUT)
 
 
 def fresh_id() -> str:
     return f"seawall-{uuid.uuid4().hex}"
+
+
+def _value_of(answer: Answer, call: Call) -> Json | bytes | None:
+    """Under a key the result is shared, and perhaps stored, so it is text with every digit."""
+    if call.options.key is None or answer.result is None:
+        return answer.result
+    return jsonrpc.dumps(answer.exactly()["result"])
 
 
 class Server:
@@ -153,16 +161,20 @@ class Relay(ABC):
 
     def _shared(self, result: Any) -> Answer:
         """A result that another request got, perhaps in another revision."""
+        if isinstance(result, bytes):
+            result = jsonrpc.loads(result)
         if self.request.stateless and isinstance(result, dict):
             result = {"resultType": "complete"} | result
         return Answer.of_result(self.request.id, result)
 
     def _in_words(self, call: Call, failure: Failure) -> Answer:
         request = self.request
-        if isinstance(failure.value, dict):
+        if isinstance(failure.value, dict | bytes):
             return self._shared(failure.value)
         if request.method != CALL_TOOL or "task" in request.params:
             return Answer.of_failure(request, call.partition.dependency, failure)
+        if failure.status in _UNEXPLAINED:  # The model is not told why, so the operator must be.
+            call.partition.warn_rarely("tool", "failed", f"{call.skill}: {failure.reason}")
         result = mcp.refusal_result(call.account(), failure, stateless=request.stateless)
         return Answer.of_result(request.id, result)
 
@@ -178,7 +190,7 @@ class Relay(ABC):
             call.options.from_model, call.marks = True, (mark, 0)
             call.partition.screens.call_failed(call, failure)
 
-    async def _attempt(self) -> Json:
+    async def _attempt(self) -> Json | bytes | None:
         attempt, request = current_attempt(), self.request
         call, part = attempt.call, attempt.call.partition
         contract, schema = None, None
@@ -218,15 +230,15 @@ class Relay(ABC):
             checked = check_tool_result(result, contract, schema)
             if checked is not result:
                 answer.change(lambda _: checked)
-                result = checked
-        self._ending = answer, result
-        return result
+        value = _value_of(answer, call)
+        self._ending = answer, value
+        return value
 
     def _relayed(self, answer: Answer, failure: Failure) -> Failure:
         """Arrange for the caller to get the server's own answer, where that says more than ours."""
         if self._streamed and failure.executed is Executed.NO:
             failure.executed = Executed.UNKNOWN
-        failure.value = answer.result
+        failure.value = _value_of(answer, current_attempt().call)
         speaks = answer.message is not None and answer.status != 429
         if (speaks or failure.fault is Fault.CALLER) and failure.fault is not Fault.INVALID_OUTPUT:
             self._ending = answer, failure
