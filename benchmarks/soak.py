@@ -6,7 +6,7 @@ Needs Linux, and exits 1 on a breach. This process is the library's user and the
 The gateway and the peers (soak_peer.py) have a process each, on loopback. Library and gateway each
 have a SQLite store and three tenants, and are scraped every few seconds.
 
-Calls (soak_calls.py) arrive at a fixed rate. About one in four meets a fault and one in ten is
+Calls (soak_calls.py) arrive at a fixed rate. About one in six meets a fault and one in ten is
 cancelled, at a random moment. Every 3 s both are reloaded, with other slots and timeouts and with a
 peer that is dead or that they have never seen; every seventh file is invalid.
 
@@ -18,8 +18,10 @@ has slots: exactly as many as it has slots must succeed.
 
 A table that fills towards its bound would look like a leak. Rather than allow for that, the soak
 makes those bounds small, so that the tables are full and evicting after the warm-up: `keys.max` in
-the config, and in soak_probe.py the task owners, of which a real process keeps 100,000 for each
-dependency. A run of a few minutes has too short a warm-up, and may report growth for that reason.
+the config, and in soak_probe.py the task owners and the dashboard's history, of which a real
+process keeps 100,000 and 180 points for each dependency. Two small ones still fill within ALLOWED:
+the alerts' hundred or so samples for each dependency, and urllib's cache of 128 URLs. A run of a
+few minutes has too short a warm-up, and may report growth for that reason.
 """
 
 import argparse
@@ -45,8 +47,8 @@ from seawall import ConfigError, Seawall
 
 HERE = Path(__file__).parent
 ROUNDS, WARM_UP, COMPARED = 20, 8, 4
-#: A block is one small allocation. Between the readings are some 35,000 calls in the library,
-#: 10,000 in the gateway and 80 reloads.
+#: A block is one small allocation. Between the readings are up to 35,000 calls in the library,
+#: 10,000 in the gateway and 80 reloads, so one object kept for each call would show.
 ALLOWED = {"memory, kB": 2048, "Python blocks": 3000, "threads": 3, "descriptors": 8}
 RELOAD_EVERY, CANCELLED, PATIENCE = 3.0, 0.1, 30.0
 WORDS = {"ok": 75, "slow": 8, "hang": 3, "fail": 3, "500": 3, "cut": 3, "reset": 2}
@@ -164,11 +166,14 @@ class Soak:
     async def traffic(self, seconds):
         rates = {(n, m): r for n, front in self.fronts.items() for m, r in front.RATES.items()}
         gap, began = 1 / sum(rates.values()), time.monotonic()
+        due, next_reload = began, began + 1
         async with asyncio.TaskGroup() as group:
-            for number in range(int(seconds / gap)):
-                await asyncio.sleep(began + number * gap - time.monotonic())
+            while (now := time.monotonic()) < began + seconds:
+                due = max(due + gap, now - 0.1)  # A starved machine gets fewer calls, not later.
+                await asyncio.sleep(due - now)
                 group.create_task(self.one_call(*self.rng.choices(list(rates), rates.values())[0]))
-                if number % int(RELOAD_EVERY / gap) == int(1 / gap):
+                if now >= next_reload:
+                    next_reload += RELOAD_EVERY
                     self.turn += 1
                     self.reload(self.turn)
                     self.scrape()

@@ -15,6 +15,7 @@ from collections import Counter
 from pathlib import Path
 
 from seawall._engine import affinity
+from seawall._engine.oncall import watch
 
 #: In place of their real bounds, so that these tables are full once the warm-up is over.
 TABLE = 200
@@ -22,6 +23,7 @@ TABLE = 200
 
 def shrink_tables():
     affinity.MAX_ENTRIES = TABLE
+    watch._POINTS = TABLE // 10
 
 
 def readings():
