@@ -54,13 +54,22 @@ async def test_one_log_line_and_event_for_each_change_of_state(caplog):
     await wall["d"].call(ok)
     wall.close()
     assert [record.getMessage() for record in caplog.records] == [
-        "d: breaker open for 30 s: 5 failures in a row",
+        "d: breaker open for 30 s: 5 failures in a row (last: ValueError)",
         "d: breaker half_open: sending one probe",
         "d: breaker closed: the probe succeeded",
     ]
     assert [e.state for e in events if e.kind == "breaker"] == ["open", "half_open", "closed"]
     assert sum(event.kind == "refused" for event in events) == 45
     assert "secret" not in repr(events)
+
+
+async def test_a_key_in_a_peers_query_stays_out_of_logs(caplog):
+    wall, events = wall_with(peers="https://h.test/mcp?key=hunter2", breaker={"failures": 1}), []
+    wall.listen(events.append)
+    out = await wall["d"].attempt(fail)
+    wall.close()
+    assert "https://h.test/mcp?~" in caplog.text
+    assert "hunter2" not in caplog.text + repr(events) + repr(out)
 
 
 async def test_a_broken_listener_harms_no_call_and_can_be_removed():

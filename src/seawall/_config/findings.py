@@ -132,6 +132,8 @@ def _shared_by_cells(name: str, settings: DependencySettings) -> Iterator[Proble
 def _plain(url: str) -> str:
     parts = urlsplit(url)
     place = parts.netloc.lower().removesuffix(f":{_USUAL_PORTS.get(parts.scheme)}")
+    if parts.hostname == "localhost":
+        place = place.replace("localhost", "127.0.0.1")
     return parts._replace(netloc=place, path=parts.path.rstrip("/")).geturl()
 
 

@@ -1,5 +1,6 @@
 """Values as people type them: durations, sizes, shares, lists and paths."""
 
+import hashlib
 import re
 from pathlib import Path
 from typing import Annotated, Any
@@ -120,6 +121,12 @@ def _url(value: str) -> str:
     if parts.username is not None:
         raise ValueError("a URL shows in logs and metrics: put credentials in `headers`")
     return url
+
+
+def public_url(url: str | None) -> str | None:
+    """A query may hold a key, so a short digest stands for it and still tells peers apart."""
+    place, mark, query = (url or "").partition("?")
+    return f"{place}?~{hashlib.sha256(query.encode()).hexdigest()[:8]}" if mark else url
 
 
 def config_dir(info: ValidationInfo) -> Path:

@@ -7,12 +7,11 @@ from pydantic import ValidationError
 
 from seawall._config.problems import nearest
 from seawall._config.root import Config
-from seawall._config.values import Section
+from seawall._config.values import Section, public_url
 from seawall._engine.oncall.causes import STATES, diagnose, span
 from seawall._engine.oncall.counts import Json, calls_in, quantile
 from seawall._engine.oncall.merging import merged
 from seawall._engine.oncall.overrides import ALL
-from seawall._engine.oncall.snapshot import public_url
 from seawall._engine.oncall.watch import COLUMNS
 from seawall._policy.cells import cells_of
 

@@ -4,8 +4,9 @@ import inspect
 import logging
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from seawall._config.values import public_url
 from seawall._engine.log import Log
 from seawall._policy.outcome import Status
 
@@ -13,6 +14,7 @@ _LOG_LEVELS = {
     **dict.fromkeys(("half_open", "resting", "doubted", "trusted", "reloaded"), logging.INFO),
     "extended": logging.DEBUG,
 }
+_NOUNS = {"rest": "peer", "loop": "repeated call"}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -25,7 +27,7 @@ class Event:
 
     kind: str
     dependency: str = ""
-    peer: str | None = None
+    peer: str | None = field(default=None, repr=False)
     state: str | None = None
     status: Status | None = None
     reason: str = ""
@@ -34,14 +36,15 @@ class Event:
     ref: str | None = None
 
     def __str__(self) -> str:
-        line = " ".join(filter(None, (self.kind, self.state or self.status, self.ref)))
+        kind = _NOUNS.get(self.kind, self.kind)
+        line = " ".join(filter(None, (kind, self.state or self.status, self.ref)))
         if self.seconds is not None:
             line += (
                 f" for {self.seconds:.3g} s" if self.seconds < 999 else f" for {self.seconds:.0f} s"
             )
         if self.reason:
             line += f": {self.reason}"
-        where = self.dependency + (f" at {self.peer}" if self.peer else "")
+        where = self.dependency + (f" at {public_url(self.peer)}" if self.peer else "")
         if self.tenant is not None:
             where += f" (tenant {self.tenant})"
         return f"{where}: {line}" if where else line

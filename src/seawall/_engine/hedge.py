@@ -27,7 +27,8 @@ async def hedged(call: Call, first: Attempt) -> Failure | None:
     _start(call, first, racing)
     try:
         done, _ = await asyncio.wait(racing, timeout=after)
-        if not done and (second := _second_slot(call, first)) is not None:
+        # A front takes `idempotent` back once it has passed on something that the peer said.
+        if not done and call.idempotent and (second := _second_slot(call, first)) is not None:
             _start(call, second, racing)
         failures: list[Failure] = []
         while racing:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from seawall._policy.breaker import OPEN
 from seawall._policy.counters import Counters
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Status
@@ -80,7 +82,12 @@ def _record_failure(
         failure.retry_after = router.rest(peer, failure.retry_after, call.tenant, own, now)
     if call.marks is not None:
         fault = call.partition.screens.failed(attempt, failure, now)
+    known = len(router.changes)
     _tell_router(router, attempt, fault, latency, now)
+    for index, change in enumerate(router.changes[known:], known):
+        if change.state == OPEN and change.peer is peer and failure.reason:
+            why = f"{change.reason} (last: {failure.reason})"
+            router.changes[index] = replace(change, reason=why)
 
 
 def _tell_router(

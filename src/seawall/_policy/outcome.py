@@ -82,7 +82,7 @@ _MAY_HAVE_HAPPENED = (
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Outcome(Generic[T_co]):
-    """The result of a guarded call. Its repr leaves out the value and the error.
+    """The result of a guarded call. Its repr leaves out the value, the error and the peer.
 
     `reason` is Seawall's own short account of a failure, such as the limit that was hit. It never
     holds text from a peer or an exception.
@@ -97,7 +97,7 @@ class Outcome(Generic[T_co]):
     retry_after_ms: int | None = None
     fallback: Fallback | None = None
     reason: str = ""
-    peer: str | None = None
+    peer: str | None = field(default=None, repr=False)
     attempts: int = 0
     idempotent: bool = False
 

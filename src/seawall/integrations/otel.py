@@ -9,13 +9,13 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
+from seawall._config.values import public_url
 from seawall._engine.attempt import Attempt
 from seawall._engine.call import Call
 from seawall._engine.core import Core
 from seawall._engine.oncall.counts import Json
 from seawall._engine.oncall.merging import merged
 from seawall._engine.oncall.metrics import METRICS, Metric, cumulative, samples
-from seawall._engine.oncall.snapshot import public_url
 from seawall._engine.oncall.wiring import duty_of
 from seawall._engine.partition import Partition
 from seawall._engine.wall import Seawall

@@ -10,7 +10,6 @@ is a duration in seconds, so no reader compares two hosts' clocks. There are no 
 
 from __future__ import annotations
 
-import hashlib
 import os
 import socket
 import threading
@@ -20,6 +19,7 @@ from functools import reduce
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
+from seawall._config.values import public_url
 from seawall._engine.context import now
 from seawall._engine.events import Event
 from seawall._engine.oncall.counts import Json, calls_in, minus, plus
@@ -191,12 +191,6 @@ class Recorder:
             "peers": peers,
             "tenants": tenants,
         }
-
-
-def public_url(url: str | None) -> str | None:
-    """A query may hold a key, so a short digest stands for it and still tells peers apart."""
-    place, mark, query = (url or "").partition("?")
-    return f"{place}?~{hashlib.sha256(query.encode()).hexdigest()[:8]}" if mark else url
 
 
 def _histogram(histogram: Histogram) -> Json:

@@ -8,6 +8,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
+from seawall._config.values import public_url
 from seawall._engine.call import NO_INPUT, Call, Lazy
 from seawall._engine.clocks import in_real_time
 from seawall._engine.context import now
@@ -92,7 +93,7 @@ class Desk:
         failures = [
             {
                 "at": records.timestamp(unix - (call.clock() - strike.at)),
-                "peer": strike.peer.url,
+                "peer": public_url(strike.peer.url),
                 "status": strike.fault.status.value,
                 "reason": strike.reason,
             }

@@ -16,6 +16,7 @@ from a2a.client.errors import A2AClientTimeoutError
 from a2a.types import SendMessageRequest, StreamResponse, Task
 from a2a.utils.task import apply_history_length
 
+from seawall._config.values import public_url
 from seawall._content.limits import Meter
 from seawall._content.violation import Violation
 from seawall._engine import blame
@@ -352,5 +353,5 @@ class RemoteTask:
             self._warn("the peer did not confirm it")
 
     def _warn(self, why: str) -> None:
-        reason = f"a task may still be running on {self.session.link.url}: {why}"
+        reason = f"a task may still be running on {public_url(self.session.link.url)}: {why}"
         self.attempt.call.partition.warn_rarely("cancel", "unconfirmed", reason)

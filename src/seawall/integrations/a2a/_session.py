@@ -13,6 +13,7 @@ import httpx
 from a2a.client import Client, ClientCallContext, ClientCallInterceptor, ClientConfig, ClientFactory
 from a2a.types import AgentCard, AgentInterface, StreamResponse
 
+from seawall._config.values import public_url
 from seawall._content.limits import Meter
 from seawall._policy.faults import Fault, refusal
 from seawall.integrations.a2a._cards import GRPC, Untrusted, address_of
@@ -110,7 +111,9 @@ class Session:
             card = await link.cards.get(http, patience)
             return None if card is None else cls(link, caller, http, card, context)
         except Untrusted as failure:
-            link.partition.warn_rarely("card", "refused", f"{link.url}: {failure.reason}")
+            link.partition.warn_rarely(
+                "card", "refused", f"{public_url(link.url)}: {failure.reason}"
+            )
             raise
 
     def _with_headers(self, context: ClientCallContext) -> ClientCallContext:
