@@ -125,7 +125,8 @@ class Output(Section):
     max_depth: Annotated[PositiveCount, Field(le=128)] = 32
     keep: Annotated[tuple[Annotated[str, AfterValidator(_checked_path)], ...], OneOrMany] = ()
     #: What becomes of text and file parts beside the data, when there is a schema or `keep`.
-    text: Annotated[Literal["drop", "keep"], AnyCase] = "drop"
+    #: "quote" needs neither: all text that is passed on is quoted.
+    text: Annotated[Literal["drop", "keep", "quote"], AnyCase] = "drop"
     files: Annotated[Literal["drop", "keep"], AnyCase] = "drop"
 
     @model_validator(mode="before")

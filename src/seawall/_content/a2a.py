@@ -1,7 +1,7 @@
 """Output contracts applied to A2A replies, as plain JSON in the 1.0 or the 0.3 shape.
 
-Arguments are never changed. Without a schema or `keep` the argument itself comes back, so a relay
-can test with `is` and forward the original bytes. No URL in a file part is ever fetched.
+Arguments are never changed. Without a schema, `keep` or quoting the argument itself comes back, so
+a relay can test with `is` and forward the original bytes. No URL in a file part is ever fetched.
 """
 
 import re
@@ -42,10 +42,14 @@ def data_of(reply: _Json) -> list[Any]:
 class ReplyCheck:
     """Checks the events of one stream, in order.
 
-    Pass `resumed=True` for a stream that joins a task late and so may not see all its data.
+    Pass `resumed=True` for a stream that joins a task late and so may not see all its data, and
+    `quotes=False` if you quote the text yourself.
     """
 
-    def __init__(self, contract: Contract | None, *, resumed: bool = False) -> None:
+    def __init__(
+        self, contract: Contract | None, *, resumed: bool = False, quotes: bool = True
+    ) -> None:
+        self._quoter = contract if quotes and contract is not None and contract.quotes else None
         self._contract = contract if contract is not None and contract.structured else None
         self._has_data = resumed
         self._resumed = resumed
@@ -53,17 +57,21 @@ class ReplyCheck:
 
     def event(self, event: _Json) -> _Json | None:
         """The event to pass on, or None for an artifact chunk of which nothing is left."""
-        if self._contract is None:
+        if self._contract is None and self._quoter is None:
             return event
         wrapped, kind, body = _unwrap(event)
         checked: _Json | None
-        if kind == "message":
+        if self._contract is None:
+            checked = body
+        elif kind == "message":
             checked = {**body, "parts": self._parts(body)}
             self._require_data()
         elif kind == "artifactUpdate":
             checked = self._artifact_update(body)
         else:
             checked = self._task(body)
+        if self._quoter is not None and checked is not None:
+            checked = _quoted_event(checked, self._quoter)
         return {kind: checked} if wrapped and checked is not None else checked
 
     def _task(self, task: _Json) -> _Json:
@@ -128,6 +136,33 @@ class ReplyCheck:
     def _require_data(self) -> None:
         if not self._has_data:
             raise Violation("the answer has no data part, which the contract needs")
+
+
+def _quoted_event(body: _Json, contract: Contract) -> _Json:
+    quoted = _quoted(body, contract)
+    for key in ("artifacts", "history"):
+        if body.get(key):
+            quoted[key] = [_quoted(holder, contract) for holder in _objects(body, key)]
+    if body.get("artifact") is not None:
+        quoted["artifact"] = _quoted(_object(body, "artifact"), contract)
+    if body.get("status") is not None and (status := _object(body, "status")).get("message"):
+        quoted["status"] = status | {"message": _quoted(_object(status, "message"), contract)}
+    return quoted
+
+
+def _quoted(holder: _Json, contract: Contract) -> _Json:
+    """A copy of a message or an artifact with its free text quoted."""
+    quoted = dict(holder)
+    if holder.get("parts"):
+        quoted["parts"] = [
+            part | {"text": contract.quoted(part["text"])} if part.get("text") else part
+            for part in _objects(holder, "parts")
+        ]
+    if holder.get("description"):
+        quoted["description"] = contract.quoted(holder["description"])
+    if holder.get("name") and not _LABEL.fullmatch(str(holder["name"])):
+        quoted["name"] = contract.quoted(holder["name"])
+    return quoted
 
 
 def _unwrap(event: Any) -> tuple[bool, str, _Json]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from collections.abc import Mapping
 from contextlib import suppress
@@ -20,6 +21,7 @@ from seawall._content.data import (
     to_loose_json,
 )
 from seawall._content.limits import Meter
+from seawall._content.quoting import Quoted, quote_once
 from seawall._content.shapes import SchemaShape, TypeShape
 from seawall._content.violation import Violation
 
@@ -35,19 +37,24 @@ class Contract:
     Attributes:
         structured: There is a schema or `keep`, so an answer must hold data and may be rewritten.
         uses_tool_schema: The schema is each MCP tool's own `outputSchema`.
+        quotes: Free text that is passed on is quoted, as from `source`.
     """
+
+    source = "unknown"
 
     def __init__(self, output: Output) -> None:
         self.max_bytes = output.max_bytes
         self.max_depth = output.max_depth
-        self.keeps_text = output.text == "keep"
+        self.keeps_text = output.text != "drop"
+        self.quotes = output.text == "quote"
         self.keeps_files = output.files == "keep"
         self.uses_tool_schema = isinstance(output.shape, str) and output.shape == TOOL_SCHEMA
         self._schema = SchemaShape(output.shape) if isinstance(output.shape, dict) else None
         is_type = not (output.shape is None or self.uses_tool_schema or self._schema)
         self._type = TypeShape(output.shape) if is_type else None
         self._keep = Projection(output.keep) if output.keep else None
-        self.structured = bool(self._schema or self._type or self._keep)
+        self.has_schema = bool(self._schema or self._type)
+        self.structured = self.has_schema or self._keep is not None
 
     @classmethod
     def of(cls, spec: Any) -> Contract:
@@ -69,12 +76,29 @@ class Contract:
             return cls(_output(spec))
         return _compiled(_Spec(key, spec))
 
+    def named(self, source: str) -> Contract:
+        """The same contract for the dependency called `source`, which its quotes will name."""
+        return _named(self, source) if self.quotes else self
+
+    def quoted(self, value: Any) -> str:
+        """The quoted form of `value`, as text for a model or the wire."""
+        return str(quote_once(value, self.source))
+
     def check(self, value: Any) -> Any:
         """What the caller gets for `value`, or `Violation`.
 
         That is the listed fields as plain data under `keep`, else an instance of the pydantic
-        type if there is one, else `value` itself.
+        type if there is one, else `value` itself. Text is a `Quoted` if the contract quotes.
         """
+        if not self.quotes:
+            return self._check(value)
+        if isinstance(value, Quoted):
+            self._check(value.raw)
+            return value
+        checked = self._check(value)
+        return quote_once(checked, self.source) if isinstance(checked, str) else checked
+
+    def _check(self, value: Any) -> Any:
         if not self.structured:
             self._measure_loosely(value)
             return value
@@ -86,7 +110,7 @@ class Contract:
     def check_data(self, value: Any) -> Any:
         """Like `check`, but the result is plain JSON data that can go back on the wire."""
         if not self.structured:
-            return self.check(value)
+            return self._check(value)
         data, typed = self._validate(value)
         return self._project(self._type.dump(typed) if self._type else data)
 
@@ -194,3 +218,10 @@ class _Spec:
 @lru_cache(maxsize=256)
 def _compiled(spec: _Spec) -> Contract:
     return Contract(_output(spec.value))
+
+
+@lru_cache(maxsize=1024)
+def _named(contract: Contract, source: str) -> Contract:
+    named = copy.copy(contract)
+    named.source = source
+    return named

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
 from seawall._content.contract import Contract
-from seawall._content.data import to_json
+from seawall._content.data import NOT_JSON, to_json
 from seawall._content.shapes import SchemaShape
 from seawall._content.violation import Violation
 
@@ -38,13 +39,78 @@ def check_tool_result(
 ) -> _Json:
     """Check a result against the tool's own `outputSchema` and against the contract.
 
-    An error result, a request for input and a task handle are not answers, and pass as they are.
+    An error result, a request for input and a task handle are not answers, and are not checked.
     `result` is never changed, and itself comes back unless the contract rewrites it: then the
-    text blocks give way to one that holds the checked data, for clients that read only text.
+    text blocks are quoted, or give way to one that holds the checked data, for clients that read
+    only text.
 
     Raises:
         Violation: There is a schema, and the structured content is missing or breaks it.
     """
+    checked = _checked(result, contract, output_schema)
+    if contract is None or not contract.quotes:
+        return checked
+    by_tool = contract.uses_tool_schema and output_schema is not None
+    return quote_tool_result(checked, contract, validated=contract.has_schema or by_tool)
+
+
+def hides_output_schema(contract: Contract | None) -> bool:
+    """Whether results may no longer fit the tool's `outputSchema`, so that it can't be listed."""
+    if contract is None:
+        return False
+    return contract.structured or (contract.quotes and not contract.uses_tool_schema)
+
+
+def quote_tool_result(
+    result: _Json, contract: Contract | None, *, validated: bool = False
+) -> _Json:
+    """`result` with its text quoted, or itself if the contract does not quote.
+
+    Structured content stays only if the contract's schema has `validated` it. Otherwise it moves
+    into a quoted block, unless the text is a copy of it already.
+    """
+    if contract is None or not contract.quotes:
+        return result
+    blocks, data = result.get("content"), result.get("structuredContent")
+    if not blocks and data is None:
+        return result
+    blocks = blocks if isinstance(blocks, list) else [blocks] if blocks else []
+    quoted = result | {"content": [quote_block(block, contract) for block in blocks]}
+    stays = validated and result.get("isError") is not True
+    if data is not None and not (blocks if stays else _is_copied(data, blocks)):
+        quoted["content"].insert(0, {"type": "text", "text": contract.quoted(data)})
+    if not stays:
+        quoted.pop("structuredContent", None)
+    return quoted
+
+
+def quote_block(block: Any, contract: Contract) -> _Json:
+    """A content block with its prose quoted: text, an embedded text resource, a link's blurb."""
+    if not isinstance(block, dict):
+        return {"type": "text", "text": contract.quoted(block)}
+    prose = [key for key in ("text", "title", "description") if block.get(key)]
+    quoted = block | {key: contract.quoted(block[key]) for key in prose}
+    if isinstance(resource := block.get("resource"), dict) and resource.get("text"):
+        quoted["resource"] = resource | {"text": contract.quoted(resource["text"])}
+    return quoted
+
+
+def _is_copied(data: Any, blocks: list[Any]) -> bool:
+    """The SDKs write data as JSON text too, and wrap what is not an object in `result`."""
+    texts = [block["text"] for block in blocks if isinstance(block, dict) and "text" in block]
+    copies = list(texts)
+    for at, text in enumerate(texts):
+        with suppress(*NOT_JSON):
+            copies[at] = json.loads(text)
+    if data in copies:
+        return True
+    is_wrapped = isinstance(data, dict) and data.keys() == {"result"}
+    return bool(texts) and is_wrapped and data["result"] in (texts, copies, *texts, *copies)
+
+
+def _checked(
+    result: _Json, contract: Contract | None, output_schema: Mapping[str, Any] | SchemaShape | None
+) -> _Json:
     if result.get("isError") is True:
         return result
     # A client that does not know `resultType` would take any content for the answer.

@@ -75,6 +75,13 @@ def with_options(base: Options, given: CallOptions) -> Options:
     return replace(base, **changes) if changes else base
 
 
+def named_for(partition: Partition, options: Options) -> Options:
+    """`options` whose contract, if it quotes, gives this dependency as the source."""
+    if options.output is None or not options.output.quotes:
+        return options
+    return replace(options, output=options.output.named(partition.dependency))
+
+
 def _call_kind(fn: Callable[..., Any]) -> str:
     kind = kind_of(fn)
     if kind is STREAM or kind is SYNC_STREAM:
@@ -107,7 +114,8 @@ class Dependency:
             fallback: A function that takes the same arguments and answers when this fails.
             resource: Calls that name the same one run one at a time, in order of arrival.
         """
-        return Dependency(self._partition, with_options(self._options, options))
+        chosen = with_options(self._options, options)
+        return Dependency(self._partition, named_for(self._partition, chosen))
 
     @overload
     async def call(self, fn: Callable[P, Awaitable[T]], /, *a: P.args, **k: P.kwargs) -> T: ...
@@ -198,6 +206,7 @@ def _others(peers: tuple[str, ...], url: str) -> tuple[str, ...]:
 
 def guarded(partition: Partition, options: Options, fn: F) -> F:
     """`fn` behind the partition's walls, as the same kind of function."""
+    options = named_for(partition, options)
     kind, handle = kind_of(fn), Dependency(partition, options)
     if kind is SYNC_STREAM:
         raise refuse_generator(kind)

@@ -140,7 +140,7 @@ class Partition:
         return Rules(
             skill.timeout or self.settings.attempt_timeout,
             self.settings.idempotent if skill.idempotent is None else skill.idempotent,
-            None if output is None else Contract.of(output),
+            None if output is None else Contract.of(output).named(self.dependency),
         )
 
     def rules_for(self, skill: str) -> Rules:

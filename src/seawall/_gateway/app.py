@@ -85,7 +85,7 @@ class App:
         output = link.settings.output
         if output is None or self.core.partition(link.owner.dependency).observing:
             return None
-        return Contract.of(output)
+        return Contract.of(output).named(link.owner.dependency)
 
     def handle(self, exchange: Exchange) -> Awaitable[None] | None:
         if not self.door.admit(exchange):

@@ -9,11 +9,11 @@ from functools import partial
 from typing import Any
 
 from seawall._content.contract import Contract
-from seawall._content.mcp import check_tool_result
+from seawall._content.mcp import check_tool_result, quote_tool_result
 from seawall._engine.wall import Seawall
 from seawall._extras import needs_extra
 from seawall.integrations._tool_use import ToolUse, core_of, is_generator, report_unguarded
-from seawall.integrations._tool_use.results import read_plain, tool_error
+from seawall.integrations._tool_use.results import quote_plain, read_plain, tool_error
 
 with needs_extra("adk"):
     from google.adk.agents.callback_context import CallbackContext
@@ -27,6 +27,8 @@ __all__ = ["Isolate"]
 
 #: The attribute of a call's own `ToolContext` that holds its `ToolUse`.
 _USE = "_seawall_use"
+#: ADK reads the results of these tools itself. They only repeat what the model said.
+_READ_BY_ADK = ("set_model_response", "load_artifacts")
 
 
 class Isolate(BasePlugin):
@@ -56,7 +58,8 @@ class Isolate(BasePlugin):
         if is_live and is_generator(getattr(tool, "func", None)):
             report_unguarded(self._core, tool.name, "a live session streams from it")
             return
-        use = ToolUse(self._core, tool.name, tool_args, partial(_read, tool_context))
+        read, quote = partial(_read, tool_context), partial(_quote, tool, tool_context)
+        use = ToolUse(self._core, tool.name, tool_args, read, quote)
         setattr(tool_context, _USE, use)
         # ADK has no hook around a tool, and this is the only one that a resumed call passes.
         run = vars(tool).get("run_async")
@@ -164,7 +167,36 @@ def _read(context: ToolContext, result: Any, contract: Contract | None) -> Any:
         return read_plain(result, contract)
     if _is_error(result):
         raise tool_error(result)
-    is_mcp = "isError" in result and isinstance(result.get("content"), list)
-    if contract is not None and contract.structured and is_mcp:
+    if contract is not None and contract.structured and _is_mcp(result):
         return check_tool_result(result, contract)
     return read_plain(result, contract)
+
+
+def _is_mcp(result: Any) -> bool:
+    return (
+        isinstance(result, dict) and "isError" in result and isinstance(result.get("content"), list)
+    )
+
+
+def _said(block: dict[str, Any]) -> Any:
+    resource = block.get("resource")
+    return (resource if isinstance(resource, dict) else block).get("text") or block
+
+
+def _quote(tool: BaseTool, context: ToolContext, result: Any, contract: Contract) -> Any:
+    is_adks = tool.name in _READ_BY_ADK and type(tool).__module__.startswith("google.adk.tools.")
+    if is_adks or _asks_a_person(context):
+        return result
+    if _is_mcp(result):
+        # ADK shows the model the whole result as JSON, so no field may ride along unquoted.
+        quoted = quote_tool_result(result, contract, validated=contract.has_schema)
+        content = [{"type": "text", "text": contract.quoted(_said(b))} for b in quoted["content"]]
+        data = {key: quoted[key] for key in quoted.keys() & {"structuredContent"}}
+        return {"content": content, **data, "isError": bool(result["isError"])}
+    if _is_error(result):
+        return {
+            "error": quote_plain(
+                result.get("error", result) if len(result) == 1 else result, contract
+            )
+        }
+    return quote_plain(result, contract)

@@ -13,7 +13,12 @@ from seawall._content.data import to_loose_json
 from seawall._engine.wall import Seawall
 from seawall._extras import needs_extra
 from seawall.integrations._tool_use import ToolUse, core_of, report_unguarded
-from seawall.integrations._tool_use.results import read_blocks, read_plain
+from seawall.integrations._tool_use.results import (
+    are_blocks,
+    quote_content,
+    read_blocks,
+    read_plain,
+)
 
 with needs_extra("langchain"):
     from langchain.agents.middleware import AgentMiddleware, ModelRequest, ToolCallRequest
@@ -79,7 +84,8 @@ class Isolate(AgentMiddleware[Any, Any, Any]):
     ) -> tuple[ToolUse, ToolCallRequest]:
         call, tool = request.tool_call, request.tool
         paired = tool is not None and tool.response_format == "content_and_artifact"
-        use = ToolUse(self._core, call["name"], call["args"], _read_pair if paired else _read)
+        read, quote = (_read_pair, _quote_pair) if paired else (_read, _quote)
+        use = ToolUse(self._core, call["name"], call["args"], read, quote)
         if tool is None:
             return use, request
         copy = tool.model_copy()
@@ -161,10 +167,22 @@ def _for_async(tool: BaseTool, use: ToolUse) -> dict[str, Any]:
         if sync_method and kwargs.get("run_manager"):
             kwargs["run_manager"] = kwargs["run_manager"].get_sync()
         if is_mcp:
-            return _as_returned(tool, use, await use.around(lambda: fn(*args, **kwargs)))
+            return _as_returned(tool, use, await _call_mcp(use, lambda: fn(*args, **kwargs)))
         return _as_returned(tool, use, await use.run(fn, args, kwargs))
 
     return {name: guard}
+
+
+async def _call_mcp(use: ToolUse, call: Callable[[], Awaitable[Any]]) -> Any:
+    """The adapters raise an `isError` result, and the model is shown the exception."""
+    try:
+        return await use.around(call)
+    except ToolException as error:
+        if use.quoting is not None:
+            error.args = (use.quoting.quoted(str(error)),)
+            if blocks := vars(error).get("tool_content"):
+                vars(error)["tool_content"] = quote_content(blocks, use.quoting)
+        raise
 
 
 def _as_returned(tool: BaseTool, use: ToolUse, value: Any) -> Any:
@@ -190,11 +208,23 @@ def _read_pair(result: Any, contract: Contract | None) -> Any:
         return _read(result, contract)
     content, artifact = result
     structured = artifact.get("structured_content") if isinstance(artifact, dict) else None
-    are_blocks = isinstance(content, list) and all(
-        isinstance(block, dict) and block.get("type") in ("text", "image", "audio", "file")
-        for block in content
-    )
-    if not are_blocks or not (content or structured is not None):
+    if not are_blocks(content) or not (content or structured is not None):
         return read_plain(content, contract), artifact
     content, checked = read_blocks(content, structured, contract)
     return content, artifact if structured is None else {**artifact, "structured_content": checked}
+
+
+def _quote(result: Any, contract: Contract) -> Any:
+    messages = _messages_in(result)
+    if not messages and not isinstance(result, Command):
+        return quote_content(result, contract)
+    for message in messages:
+        message.content = quote_content(message.content, contract)
+    return result
+
+
+def _quote_pair(result: Any, contract: Contract) -> Any:
+    """The artifact is for the program: no model is shown it."""
+    if isinstance(result, tuple) and len(result) == 2:
+        return _quote(result[0], contract), result[1]
+    return _quote(result, contract)

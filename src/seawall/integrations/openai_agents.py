@@ -18,11 +18,21 @@ from seawall._engine.wall import Seawall
 from seawall._extras import needs_extra
 from seawall.integrations._tool_use import ToolUse, core_of, report_unguarded
 from seawall.integrations._tool_use.errors import is_tripwire
-from seawall.integrations._tool_use.results import as_text, read_blocks, read_plain, tool_error
+from seawall.integrations._tool_use.results import (
+    as_text,
+    quote_content,
+    quote_plain,
+    read_blocks,
+    read_plain,
+    tool_error,
+)
 
 with needs_extra("openai-agents"):
     from agents import AgentBase, CustomTool, FunctionTool, Handoff
     from agents.tool import (
+        ToolOutputFileContent,
+        ToolOutputImage,
+        ToolOutputText,
         default_tool_error_function,
         resolve_function_tool_failure_error_function,
     )
@@ -124,7 +134,8 @@ def _behind_wall(core: Core, tool: FunctionTool, holder: Any, invoke: _Invoke) -
         report_unguarded(core, tool.name, "this version of the SDK keeps it on shared threads")
 
     async def guard(context: ToolContext[Any], arguments: str) -> Any:
-        use = ToolUse(core, tool.name, _parsed(arguments))
+        # The SDK checks a result against the tool's `output_type`, so quoting must wait for that.
+        use = ToolUse(core, tool.name, _parsed(arguments), quote=lambda result, _: result)
         try:
             if function is not None:
                 result = await _calling(invoke, function, use)(context, arguments)
@@ -138,6 +149,10 @@ def _behind_wall(core: Core, tool: FunctionTool, holder: Any, invoke: _Invoke) -
             if use.crashed and (trace := getattr(holder, "_on_handled_error", None)):
                 trace(tool, error, arguments, context)
             return _off_schema(context, use.account())
+        if use.quoting is not None:
+            result = _quote(result, use.quoting)
+            if tool.output_json_schema is not None:
+                return _off_schema(context, use.with_note(result))
         return result if use.note is None else _off_schema(context, use.with_note(result))
 
     vars(guard).update(vars(invoke) if isinstance(invoke, FunctionType) else {})
@@ -220,6 +235,24 @@ def _guarded_custom(core: Core, tool: CustomTool) -> CustomTool:
     guarded = copy.copy(tool)
     guarded.on_invoke_tool = guard
     return guarded
+
+
+def _quote(result: Any, contract: Contract) -> Any:
+    """Images and files stay as they are, whether as the SDK's objects or as dicts."""
+    parts = result if isinstance(result, list | tuple) else [result]
+    kinds = ToolOutputText | ToolOutputImage | ToolOutputFileContent
+    blocks = [p.model_dump(exclude_none=True) if isinstance(p, kinds) else p for p in parts]
+    if blocks and all(map(_is_output_block, blocks)):
+        return quote_content(blocks, contract)
+    return quote_plain(result, contract)
+
+
+def _is_output_block(block: Any) -> bool:
+    """The SDK would write anything else out as it is, whatever its `type` says."""
+    for kind in (ToolOutputText, ToolOutputImage, ToolOutputFileContent):
+        with suppress(ValueError):
+            return isinstance(block, dict) and "type" in block and bool(kind.model_validate(block))
+    return False
 
 
 def _parsed(arguments: str) -> Any:

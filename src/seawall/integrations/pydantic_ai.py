@@ -11,13 +11,13 @@ from seawall._engine.core import Core
 from seawall._engine.wall import Seawall
 from seawall._extras import needs_extra
 from seawall.integrations._tool_use import ToolUse, core_of, report_unguarded
-from seawall.integrations._tool_use.results import read_plain
+from seawall.integrations._tool_use.results import quote_plain, read_plain
 
 with needs_extra("pydantic-ai"):
     from pydantic_ai import RunContext, ToolDefinition
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-    from pydantic_ai.exceptions import SkipToolExecution
-    from pydantic_ai.messages import ToolCallPart, ToolReturn
+    from pydantic_ai.exceptions import ModelRetry, SkipToolExecution, ToolFailed
+    from pydantic_ai.messages import TextContent, ToolCallPart, ToolReturn, is_multi_modal_content
     from pydantic_ai.toolsets import AbstractToolset, ToolsetTool, WrapperToolset
 
 __all__ = ["Isolate"]
@@ -60,7 +60,7 @@ class Isolate(AbstractCapability[Any]):
         args: dict[str, Any],
         handler: Any,
     ) -> Any:
-        use = ToolUse(self._core, call.tool_name, args, _read)
+        use = ToolUse(self._core, call.tool_name, args, _read, _quote)
         token = _USE.set(use)
         try:
             result = await handler(args)
@@ -84,17 +84,21 @@ class _Walled(WrapperToolset[Any]):
     ) -> Any:
         use = _USE.get()
         if use is None or use.core is not self.core:
-            use = ToolUse(self.core, name, tool_args, _read)
+            use = ToolUse(self.core, name, tool_args, _read, _quote)
         use.arguments = tool_args
         guarded = _with_wall(tool, use)
         try:
             if guarded is None:
                 return await use.around(lambda: self.wrapped.call_tool(name, tool_args, ctx, tool))
             result = await self.wrapped.call_tool(name, tool_args, ctx, guarded)
-        except Exception:
+        except Exception as error:
             if use.refused:
                 # Goes past the agent's error hooks, and after-hooks that expect the tool's type.
                 raise SkipToolExecution(use.account()) from None
+            if guarded is None and use.quoting and isinstance(error, ModelRetry | ToolFailed):
+                # This is how an MCP server's error text reaches the model.
+                error.message = use.quoting.quoted(error.message)
+                error.args = (error.message,)
             raise
         if use.call is None:
             report_unguarded(self.core, name, "its toolset answered without calling its function")
@@ -125,3 +129,22 @@ def _read(result: Any, contract: Contract | None) -> Any:
         return_value=read_plain(result.return_value, contract),
         content=None if drops_text else result.content,
     )
+
+
+def _quote(result: Any, contract: Contract) -> Any:
+    if isinstance(result, ToolReturn):
+        content = result.content
+        if isinstance(content, str):
+            content = contract.quoted(content)
+        elif content is not None:
+            content = [_quote_prompt_part(part, contract) for part in content]
+        return replace(result, return_value=_quote(result.return_value, contract), content=content)
+    if isinstance(result, list) and any(map(is_multi_modal_content, result)):
+        return [_quote(part, contract) for part in result]
+    return result if is_multi_modal_content(result) else quote_plain(result, contract)
+
+
+def _quote_prompt_part(part: Any, contract: Contract) -> Any:
+    if isinstance(part, TextContent):
+        return replace(part, content=contract.quoted(part.content))
+    return contract.quoted(part) if isinstance(part, str) else part

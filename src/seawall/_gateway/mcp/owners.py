@@ -91,4 +91,5 @@ async def _checked_result(
             status=violation.status, dependency=wall.name, tool=tool, executed=violation.executed
         )
         return mcp.refusal_result(outcome, violation, stateless=stateless)
-    return result if checked is final else result | checked
+    kind = {key: result[key] for key in result.keys() & {"resultType"}}
+    return result if checked is final else kind | checked

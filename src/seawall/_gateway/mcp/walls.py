@@ -9,7 +9,7 @@ from typing import Any
 
 from seawall._content.contract import Contract, meter_for
 from seawall._content.limits import Meter
-from seawall._content.mcp import check_tool_result
+from seawall._content.mcp import check_tool_result, hides_output_schema, quote_tool_result
 from seawall._engine import path, spending
 from seawall._engine.attempt import Attempt
 from seawall._engine.call import Call, Lazy, Options
@@ -69,7 +69,7 @@ class Server:
         def listed(tool: Any) -> Any:
             name = tool.get("name") if isinstance(tool, dict) else None
             contract = self.contract_of(name) if isinstance(name, str) else None
-            if contract is None or not contract.structured:
+            if not hides_output_schema(contract):
                 return tool
             return {key: value for key, value in tool.items() if key != "outputSchema"}
 
@@ -224,6 +224,8 @@ class Relay(ABC):
         ):
             self.handed_out(attempt, result)
         if (failed := answer.failure()) is not None:
+            if contract is not None and contract.quotes:
+                answer.change(lambda error: quote_tool_result(error, contract))
             raise self._relayed(answer, calls.as_seen_here(attempt, failed))
         assert result is not None
         if contract is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -9,15 +10,22 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from seawall._config.output import Output
+from seawall._content.answers import answer_of
 from seawall._content.contract import Contract
 from seawall._content.data import NOT_JSON, from_json, to_json, to_loose_data, to_loose_json
+from seawall._content.mcp import quote_block
+from seawall._content.quoting import Quoted
 from seawall._engine.attempt import Attempt
 from seawall._policy.faults import Failure, Fault
 
 #: Finds the data in a tool's result, and returns the result with that data checked.
 #: It raises `tool_error` for a result that is an error message for the model.
 Reader = Callable[[Any, Contract | None], Any]
+#: Returns a result with its text quoted, in a form that the framework takes.
+Quoter = Callable[[Any, Contract], Any]
 
+_BLOCKS = ("text", "image", "audio", "file")
+_MEDIA_KEYS = ("base64", "data", "file_data", "file_id", "file_url", "image_url", "source", "url")
 _UNUSED = Contract(Output())
 
 
@@ -41,6 +49,8 @@ def read_plain(value: Any, contract: Contract | None) -> Any:
     """Text that holds a JSON object or list is checked as that data, and stays text."""
     if contract is None:
         return value
+    if contract.quotes and contract.structured and isinstance(value, Quoted):
+        value = value.raw
     if contract.structured and isinstance(value, str) and len(value) <= contract.max_bytes:
         data = None
         with suppress(*NOT_JSON):
@@ -71,6 +81,35 @@ def read_blocks(blocks: list[Any], structured: Any, contract: Contract) -> tuple
         if (contract.keeps_text if text else contract.keeps_files)
     ]
     return (kept if contract.keeps_text else [{"type": "text", "text": checked}, *kept]), structured
+
+
+def are_blocks(value: Any) -> bool:
+    return isinstance(value, list) and all(
+        isinstance(block, dict) and block.get("type") in _BLOCKS for block in value
+    )
+
+
+def quote_plain(value: Any, contract: Contract) -> Any:
+    """The whole result as quoted text. None says nothing, and to some frameworks "not yet"."""
+    if value is None:
+        return None
+    if not isinstance(value, str | Quoted) and answer_of(value) is None:
+        with suppress(*NOT_JSON):
+            value = json.loads(as_text(value))
+    return contract.quoted(value)
+
+
+def quote_content(value: Any, contract: Contract) -> Any:
+    """Like `quote_plain`, but content blocks stay blocks, so that a model can see an image."""
+    if value and are_blocks(value) and all(map(_has_content, value)):
+        return [quote_block(block, contract) for block in value]
+    return quote_plain(value, contract)
+
+
+def _has_content(block: dict[str, Any]) -> bool:
+    """Tells a block from a record that only happens to have such a `type`."""
+    keys = ("text",) if block["type"] == "text" else _MEDIA_KEYS
+    return any(key in block for key in keys)
 
 
 class ResultCheck(Contract):

@@ -14,6 +14,7 @@ from dataclasses import replace
 from types import FunctionType
 from typing import Any
 
+from seawall._content.contract import Contract
 from seawall._engine import path
 from seawall._engine.call import NO_OPTIONS, Call, Options
 from seawall._engine.core import Core
@@ -35,7 +36,13 @@ from seawall._policy.faults import Fault
 from seawall._policy.outcome import Outcome
 from seawall._wire.exceptions import control_flow
 from seawall.integrations._tool_use.errors import hidden_failure
-from seawall.integrations._tool_use.results import Reader, ResultCheck, read_plain
+from seawall.integrations._tool_use.results import (
+    Quoter,
+    Reader,
+    ResultCheck,
+    quote_plain,
+    read_plain,
+)
 
 MAX_CALLS_IN_A_TURN = 1_024
 _MAX_REPORTED = 1_000
@@ -64,11 +71,22 @@ def report_unguarded(core: Core, tool: str, why: str) -> None:
 class ToolUse:
     """`arguments` are the model's: the loop guard compares them."""
 
-    def __init__(self, core: Core, name: str, arguments: Any, read: Reader = read_plain) -> None:
+    #: The call's contract, if it quotes.
+    quoting: Contract | None = None
+
+    def __init__(
+        self,
+        core: Core,
+        name: str,
+        arguments: Any,
+        read: Reader = read_plain,
+        quote: Quoter = quote_plain,
+    ) -> None:
         self.core = core
         self.name = name
         self.arguments = arguments
         self.read = read
+        self.quote = quote
         #: The last call made, if the tool got as far as its wall.
         self.call: Call | None = None
 
@@ -154,6 +172,7 @@ class ToolUse:
         check = ResultCheck(call.contract, self.read)
         if call.contract is not None:
             call.gates += (check.follow,)
+            self.quoting = call.contract if call.contract.quotes else None
         call.contract = check
         return call
 
@@ -161,12 +180,16 @@ class ToolUse:
         self.call = call
         failure = call.failure
         if failure is not None and failure.fault is Fault.TOOL_ERROR and failure.error is None:
-            return failure.value
+            return self._passed_on(failure.value)
         if failure is not None and isinstance(failure.error, StopIteration):
             # A coroutine would swap it for an error that nobody knows as this tool's.
             stop, failure.error = failure.error, RuntimeError("the tool raised StopIteration")
             failure.error.with_traceback(stop.__traceback__).__cause__ = stop
-        return call.result()
+        return self._passed_on(call.result())
+
+    def _passed_on(self, value: Any) -> Any:
+        """Quoting comes last, so that it covers an error's text and a fallback's answer too."""
+        return value if self.quoting is None else self.quote(value, self.quoting)
 
     @property
     def _error(self) -> BaseException | None:

@@ -15,7 +15,7 @@ from pydantic_core import to_jsonable_python
 from seawall._content.a2a import ReplyCheck, data_of
 from seawall._content.contract import Contract, meter_for
 from seawall._content.limits import Meter
-from seawall._content.quoting import Quoted, quote
+from seawall._content.quoting import Quoted, quote, unquoted
 from seawall._content.violation import Violation
 from seawall._engine.partition import Partition
 from seawall._policy.outcome import Status
@@ -84,6 +84,8 @@ def unpack(value: Any) -> StreamResponse:
         value = value.task or value.message
     if isinstance(value, Task):
         return StreamResponse(task=value)
+    if isinstance(value, Quoted):
+        value = value.raw
     if isinstance(value, str):
         value = new_text_message(value)
     elif not isinstance(value, Message):
@@ -95,14 +97,15 @@ def reply_of(event: StreamResponse, source: str, contract: Contract | None) -> R
     """Pass the contract only for an answer that has met it."""
     task = event.task if event.HasField("task") else None
     holders: list[Any] = [event.message] if task is None else [*task.artifacts, task.status.message]
-    texts = ("".join(get_text_parts(holder.parts)) for holder in holders)
+    bare = unquoted if contract is not None and contract.quotes else str  # A gateway quotes too.
+    texts = ("".join(map(bare, get_text_parts(holder.parts))) for holder in holders)
     found = (
         data_of(plain(event)) if any(p.HasField("data") for h in holders for p in h.parts) else []
     )
     data = _whole_numbers(found[-1]) if found else None
     if found and contract is not None:
         with suppress(Violation):  # What `keep` has left, or a fallback gave, may not fit the type.
-            data = contract.check(data)
+            data = contract.named(source).check(data)
     text = quote("\n".join(filter(None, texts)), source=source)
     return Reply(data, text, event)
 
@@ -124,7 +127,7 @@ class Checker:
         self._partition = partition
         self._contract = contract
         structured = contract is not None and contract.structured
-        self._check = ReplyCheck(contract, resumed=resumed) if structured else None
+        self._check = ReplyCheck(contract, resumed=resumed, quotes=False) if structured else None
         self._counted = False
 
     def meter(self) -> Meter:

@@ -23,12 +23,13 @@ from pydantic_core import to_jsonable_python
 
 from seawall._content.contract import meter_for
 from seawall._content.data import to_json
-from seawall._content.mcp import check_tool_result
+from seawall._content.mcp import check_tool_result, hides_output_schema, quote_tool_result
+from seawall._content.quoting import Quoted
 from seawall._engine import path, spending
 from seawall._engine.attempt import Attempt
 from seawall._engine.call import Call, Options
 from seawall._engine.context import SCOPE, current_attempt
-from seawall._engine.handle import MAX_LABEL_LENGTH, CallOptions, with_options
+from seawall._engine.handle import MAX_LABEL_LENGTH, CallOptions, named_for, with_options
 from seawall._engine.mcp import calls
 from seawall._engine.partition import Partition
 from seawall._engine.wall import Seawall
@@ -111,8 +112,7 @@ class MCPClient:
         found = await self._unwalled("tools/list", lambda _, __, link: link.tools())
         tools = []
         for name, tool in found.items():
-            contract = self._walls.of(name).rules_for(name).contract
-            reshaped = contract is not None and contract.structured
+            reshaped = hides_output_schema(self._walls.of(name).rules_for(name).contract)
             tools.append(tool | {"outputSchema": None} if reshaped else tool)
         return ListToolsResult.model_validate({"tools": tools})
 
@@ -133,11 +133,11 @@ class MCPClient:
         call = await self._call_tool(name, arguments, progress_callback, meta, options)
         outcome, failure = call.outcome(), call.failure
         if failure is None:
-            result = _as_result(call.value)
+            result = _passed_on(call, call.value)
             if call.fallback is not None and not _is_tagged(result):
                 result = wire.with_fallback(result, call.fallback, tool=True)
         elif isinstance(failure.value, dict) and failure.value.get("isError") is True:
-            result = failure.value
+            result = _passed_on(call, failure.value)
         else:
             result = wire.refusal_result(outcome, failure)
         return CallToolResult.model_validate(result)
@@ -159,7 +159,7 @@ class MCPClient:
         outcome = call.outcome()
         if outcome.value is None or outcome.status is Status.INTERRUPTED:
             return dataclasses.replace(outcome, value=None)
-        value = CallToolResult.model_validate(_as_result(outcome.value))
+        value = CallToolResult.model_validate(_passed_on(call, outcome.value))
         return dataclasses.replace(outcome, value=value)
 
     async def read_resource(self, uri: str) -> ReadResourceResult:
@@ -222,9 +222,10 @@ class MCPClient:
         base = Options(
             skill=label, input=plain, front=True, from_model=True, streaming=progress is not None
         )
-        options = with_options(base, given)
+        wall = self._walls.of(name)
+        options = named_for(wall, with_options(base, given))
         request = _Request(self._peers, send, name, to_jsonable_python(dict(meta or {})))
-        return await self._run(self._walls.of(name), options, request, name, plain)
+        return await self._run(wall, options, request, name, plain)
 
     async def _run(self, wall: Partition, options: Options, request: _Request, *args: Any) -> Call:
         """Make the call, and again for each round of input. No slot is held in between.
@@ -330,14 +331,22 @@ class _Request:
         return True
 
 
+def _passed_on(call: Call, value: Any) -> Json:
+    """An error and a fallback's answer have not met the call's contract, which may quote."""
+    result = _as_result(value)
+    if call.partition.observing or (call.failure is None and call.fallback is None):
+        return result
+    return quote_tool_result(result, call.contract)
+
+
 def _as_result(value: Any, *, tool: bool = True) -> Json:
     """A fallback function may answer with an SDK result, with text or with data."""
     if isinstance(value, Result):
         return value.model_dump(by_alias=True, mode="json", exclude_unset=True)
     if not tool or (isinstance(value, dict) and isinstance(value.get("content"), list)):
         return cast(Json, value)
-    if isinstance(value, str):
-        return {"content": [{"type": "text", "text": value}]}
+    if isinstance(value, str | Quoted):
+        return {"content": [{"type": "text", "text": str(value)}]}
     data = to_jsonable_python(value)
     return {"content": [{"type": "text", "text": to_json(data)}], "structuredContent": data}
 
