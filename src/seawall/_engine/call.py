@@ -120,7 +120,7 @@ class Call:
         self.clock = CLOCK.get()
         self.parent = ATTEMPT.get() and running_attempt()
         rules = partition.rules if options.skill is None else partition.rules_for(options.skill)
-        self.timeout = options.timeout or rules.timeout
+        self.timeout: float = options.timeout or rules.timeout
         self.idempotent = rules.idempotent if options.idempotent is None else options.idempotent
         self.contract = options.output or rules.contract
 
