@@ -211,11 +211,15 @@ class Call:
     def account(self) -> Outcome[Any]:
         """How the call ended. Never raises."""
         if self.failure is None:
-            return Outcome(**self._fields())
+            return self.summary()
         error = self.error()
         if self.failure.error is None and isinstance(error, SeawallError):
             return error.outcome
         return Outcome(error=error, **self._fields())
+
+    def summary(self) -> Outcome[Any]:
+        """`account` without the exception, for a front that only reports the ending."""
+        return Outcome(**self._fields())
 
     def _fields(self) -> dict[str, Any]:
         fields: dict[str, Any] = {

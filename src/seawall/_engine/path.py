@@ -62,7 +62,8 @@ async def _walls(call: Call, is_fallback: bool = False) -> None:
             paid = _open(call, is_fallback)
             failure = await _attempt(call)
         except Failure as refused:
-            failure = refused
+            # Its frames hold the call, and a flood of such cycles would keep the collector busy.
+            failure = refused.with_traceback(None)
         if failure is not None or call.fallback is not None:
             await resume(call, failure)
     finally:

@@ -93,7 +93,7 @@ class A2aFront(Front):
         except MalformedBudget as bad:
             self._send_error(ask, typed_error("INVALID_PARAMS", str(bad), rest=bool(rest)))
         except Failure as failure:
-            await self._fail(ask, failure)
+            await self._fail(ask, failure.with_traceback(None))  # or each would leave a cycle
 
     def _send_error(self, ask: Ask, error: WireError) -> None:
         Answer.of_error(ask, error).send(ask)

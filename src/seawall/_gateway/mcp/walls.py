@@ -175,7 +175,7 @@ class Relay(ABC):
             return Answer.of_failure(request, call.partition.dependency, failure)
         if failure.status in _UNEXPLAINED:  # The model is not told why, so the operator must be.
             call.partition.warn_rarely("tool", "failed", f"{call.skill}: {failure.reason}")
-        result = mcp.refusal_result(call.account(), failure, stateless=request.stateless)
+        result = mcp.refusal_result(call.summary(), failure, stateless=request.stateless)
         return Answer.of_result(request.id, result)
 
     def _suspect(self, call: Call, failure: Failure) -> None:
