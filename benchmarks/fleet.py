@@ -42,6 +42,7 @@ def instance(store, orders, opened):
     names = {f"api{n}": {"breaker": breaker, "retry": False} for n in range(ROUNDS + 1)}
     wall = Seawall({"store": store, "dependency": names})
     wall.listen(lambda event: event.kind == "breaker" and opened.put(time.monotonic()))
+    opened.put("listening")
     for name in iter(orders.get, None):
         opened.put(time.monotonic())
         wall[name].attempt_sync(fail)
@@ -56,6 +57,8 @@ def propagation(store):
         process.start()
     delays = []
     try:
+        for _ in processes:  # Or one could hear of the first breaker before it has a listener.
+            opened.get(timeout=60)
         for n in range(ROUNDS + 1):
             time.sleep(random.uniform(0, 0.1))
             orders[n % INSTANCES].put(f"api{n}")
@@ -66,7 +69,7 @@ def propagation(store):
             mine.put(None)
         for process in processes:
             process.join()
-    return delays[1:]  # The first round waits for the processes to start.
+    return delays[1:]  # The first round warms the processes up.
 
 
 async def nothing():
