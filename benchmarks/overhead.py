@@ -58,9 +58,11 @@ def peers() -> dict[str, Function]:
 
 def ours(wall: Seawall) -> dict[str, Function]:
     dependency = wall["work"]
+    with_options = dependency.options(skill="work")
     return {
         "seawall, guard": wall.guard("work")(work),
         "seawall, call": lambda: dependency.call(work),
+        "seawall, options": lambda: with_options.call(work),
     }
 
 
