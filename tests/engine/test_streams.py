@@ -57,6 +57,11 @@ async def test_the_idle_timeout_bounds_each_gap_and_the_timeout_the_whole(steps,
     assert_quiet(wall)
 
 
+async def test_observe_mode_cuts_no_silent_stream():
+    dependency = wall_with(mode="observe", idle_timeout=1, timeout=2)["d"]
+    assert await drain(dependency.stream(source(9, "a", 9, "b"))) == ["a", "b"]
+
+
 async def test_a_slow_reader_is_not_an_idle_stream():
     async for _ in wall_with(idle_timeout=1)["d"].stream(source("a", "b")):
         await asyncio.sleep(5)

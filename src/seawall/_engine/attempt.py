@@ -121,8 +121,7 @@ class Attempt:
         """
         now = self.call.clock()
         with self.as_current():
-            due = _NEVER if self.call.partition.observing else self.next_item_due(now)
-            self.arm(due, now, self.call.clock)
+            self.arm(self.next_item_due(now), now, self.call.clock)
             error: BaseException | None = None
             try:
                 value = await awaitable
@@ -137,9 +136,9 @@ class Attempt:
         raise self.settle(error)
 
     def next_item_due(self, now: float) -> float:
-        idle = self.call.partition.settings.idle_timeout
-        self.idle = idle if idle is not None and now + idle < self.cut_at else None
-        return self.cut_at if self.idle is None else now + self.idle
+        idle, due = self.call.partition.settings.idle_timeout, self.deadline_inside
+        self.idle = idle if idle is not None and now + idle < due < _NEVER else None
+        return due if self.idle is None else now + self.idle
 
     @contextmanager
     def as_current(self) -> Iterator[None]:

@@ -13,6 +13,7 @@ from collections import OrderedDict
 from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
+from seawall._engine.retries import safe_to_repeat
 from seawall._engine.screens import input_fingerprint
 from seawall._engine.signal import Signal
 from seawall._policy.errors import KeyConflict
@@ -130,7 +131,7 @@ class Keys:
         if self._running.get(name) is not entry:
             return
         fault = failure and failure.fault
-        safe = failure is not None and (failure.executed is Executed.NO or call.idempotent)
+        safe = failure is not None and safe_to_repeat(call, failure)
         kept = not safe and fault is not Fault.INTERRUPTED
         if entry.stored is not None:
             # Queued before the key is free here, so that the next call's look comes after it.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from types import AsyncGeneratorType
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +46,9 @@ async def run_once(call: Call, attempt: Attempt) -> Failure | None:
     value: Any = None
     try:
         if not call.blocking:
-            due = attempt.next_item_due(attempt.started) if call.kind is STREAM else attempt.cut_at
-            attempt.arm(math.inf if partition.observing else due, attempt.started, call.clock)
+            now = attempt.started
+            due = attempt.next_item_due(now) if call.kind is STREAM else attempt.deadline_inside
+            attempt.arm(due, now, call.clock)
         try:
             if partition.around is not None:
                 value = await partition.around(attempt, execute)

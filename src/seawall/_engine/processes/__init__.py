@@ -119,7 +119,7 @@ class _Job:
             raise failure
         attempt.restart_clock()
         if not call.blocking:
-            due = math.inf if call.partition.observing else attempt.cut_at
+            due = attempt.deadline_inside
             attempt.arm(due, attempt.started, call.clock)
 
     async def run(self) -> Any:
