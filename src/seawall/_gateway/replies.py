@@ -46,13 +46,19 @@ class Events:
 
         Raises `Failure` for a cut or oversized stream. Cancelling it loses nothing.
         """
+        while (events := self.ready()) is None:
+            await self.reply.more()
+        return events
+
+    def ready(self) -> list[sse.Event] | None:
+        """`next`, or None where that would wait for `reply.more()`."""
         meter = self._meter
         while True:
             data = None if self._pieces is None else next(self._pieces, None)
             if data is None:
-                data = await self.reply.chunk()
+                data = self.reply.take()
                 if not data:
-                    return []
+                    return [] if self.reply.complete else None
                 if self._decoder is not None:
                     self._pieces = self._decoder.feed(data)
                     continue

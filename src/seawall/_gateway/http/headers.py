@@ -63,31 +63,58 @@ _NOT_TO_CALLERS = _HOP_BY_HOP | {
 _SEPARATORS = {"cookie": "; ", "set-cookie": "\r\nset-cookie: "}
 
 
-class Lines(list[tuple[bytes, bytes]]):
-    """Header lines from the parser, which has refused control characters."""
+#: The names that most messages have, so that they need no decoding and no hashing.
+_USUAL = {
+    spelling.encode(): name
+    for name in (
+        *("a2a-version", "accept", "accept-encoding", "authorization", "cache-control"),
+        *("connection", "content-length", "content-type", "date", "host", "mcp-method", "mcp-name"),
+        *("mcp-protocol-version", "mcp-session-id", "server", "traceparent", "transfer-encoding"),
+        *("user-agent", "x-accel-buffering"),
+    )
+    for spelling in (name, name.title())
+}
 
-    __slots__ = ()
+
+class Lines:
+    """Collects header lines from the parser, which has refused control characters."""
+
+    __slots__ = ("_repeats", "first")
+
+    def __init__(self) -> None:
+        #: The first value of each name.
+        self.first: Headers = {}
+        self._repeats: list[tuple[str, str]] = []
+
+    def add(self, name: bytes, value: bytes) -> None:
+        key = _USUAL.get(name) or name.lower().decode()
+        if key in self.first:
+            self._repeats.append((key, value.rstrip().decode("latin-1")))
+        else:
+            self.first[key] = value.rstrip().decode("latin-1")
 
     def size(self) -> int:
-        return sum([len(name) + len(value) + 4 for name, value in self])
+        lines = (*self.first.items(), *self._repeats)
+        return sum([len(name) + len(value) + 4 for name, value in lines])
 
     def take(self) -> Headers:
         """Empty it into a dict."""
-        headers = {
-            name.lower().decode(): value.rstrip(b" \t").decode("latin-1") for name, value in self
-        }
-        if len(headers) < len(self):
-            grouped: dict[str, list[str]] = {name: [] for name in headers}
-            for name, value in self:
-                grouped[name.lower().decode()].append(value.rstrip(b" \t").decode("latin-1"))
+        headers, self.first = self.first, {}
+        if self._repeats:
+            grouped = {name: [value] for name, value in headers.items()}
+            for name, value in self._repeats:
+                grouped[name].append(value)
+            self._repeats.clear()
             headers = {key: _SEPARATORS.get(key, ", ").join(all) for key, all in grouped.items()}
-        self.clear()
         return headers
 
 
 def block(headers: Headers) -> str:
     """The header lines. Values must come from the parser, from config or from our own code."""
-    return "".join([f"{name}: {value}\r\n" for name, value in headers.items()])
+    lines = ""
+    for name, value in headers.items():
+        lines += f"{name}: {value}\r\n"
+    return lines
 
 
 def withheld(forwarded: Iterable[str], credentials: Iterable[str] = ()) -> frozenset[str]:
@@ -98,11 +125,11 @@ def withheld(forwarded: Iterable[str], credentials: Iterable[str] = ()) -> froze
 def without(headers: Headers, names: frozenset[str]) -> Headers:
     """A copy without `names`, nor any header that Connection marks as meant for one hop."""
     kept = headers.copy()
-    for name in names.intersection(headers):
-        del kept[name]
-    listed = headers.get("connection")
-    if listed is not None and listed != "keep-alive":
-        for name in listed.lower().split(","):
+    for name in headers:
+        if name in names:
+            del kept[name]
+    if "connection" in headers and headers["connection"] != "keep-alive":
+        for name in headers["connection"].lower().split(","):
             kept.pop(name.strip(), None)
     return kept
 

@@ -1,7 +1,8 @@
 """The listener: connections, their limits and their timeouts.
 
 A connection has one deadline, whose meaning follows from its state, and one timer sweeps them all.
-So a request costs one task and no timer, and a hang-up is noticed without anyone polling for it.
+So a request costs no timer, and a hang-up is noticed without anyone polling for it. A connection's
+task waits for its next request, which is cheaper than starting another.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ import httptools
 
 from seawall._config.gateway import Gateway
 from seawall._gateway.http import headers as header_rules
+from seawall._gateway.http.batch import Batch
 from seawall._gateway.http.exchange import Exchange, Refused
 from seawall._gateway.http.headers import Headers
 from seawall._wire.sse import KEEPALIVE
@@ -43,8 +45,16 @@ class Handler(Protocol):
         """Put a refusal into the caller's protocol and send it."""
 
 
+def _finish(exchange: Exchange, data: bytes) -> None:
+    exchange.connection.finish(exchange, data)
+
+
 class Listener:
-    """Serves one socket. `limits` may be replaced at any time."""
+    """Serves one socket. `limits` may be replaced at any time.
+
+    Attributes:
+        tasks: Those that are handling a request.
+    """
 
     def __init__(self, handler: Handler, limits: Gateway) -> None:
         self.handler = handler
@@ -52,6 +62,7 @@ class Listener:
         self.loop = asyncio.get_running_loop()
         self.connections: set[Connection] = set()
         self.tasks: set[asyncio.Task[None]] = set()
+        self.answers = Batch(_finish)
         self.buffered = 0
         self.draining = False
         self._server: asyncio.Server | None = None
@@ -103,12 +114,15 @@ class Connection(asyncio.Protocol):
         self.writable: asyncio.Future[None] | None = None
         #: When its last request came and a wall last refused it, for pacing a flood.
         self.asked_at, self.refused_at = 0.0, -math.inf
+        self._lines = header_rules.Lines()
+        self.on_header = self._lines.add
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
         self._surplus = self._paused = False
         # The request being read.
         self._reading = False
+        #: Whether its headers or its body have just begun. Each gets the `read_timeout`.
+        self._part_began = False
         self._target = b""
-        self._lines = header_rules.Lines()
         self._incoming: Exchange | None = None
         self._body = bytearray()
         #: Bytes received since the parser last made progress, and since it last finished a chunk
@@ -118,6 +132,8 @@ class Connection(asyncio.Protocol):
         self._current: Exchange | None = None
         self._task: asyncio.Task[None] | None = None
         self._waiting: list[tuple[Exchange, Refused | None]] = []
+        #: A task that has finished with its request, and what it awaits the next one on.
+        self._spare: tuple[asyncio.Task[None], asyncio.Future[Exchange]] | None = None
 
     @property
     def idle(self) -> bool:
@@ -149,7 +165,9 @@ class Connection(asyncio.Protocol):
         if self._task is not None and self._current is not None and not self._current.outlives:
             # Later, so that a task which has yet to start gets to run its clean-up.
             listener.loop.call_soon(self._task.cancel)
-        self._current = self._task = None
+        if self._spare is not None:
+            self._spare[1].cancel()
+        self._current = self._task = self._spare = None
 
     def data_received(self, data: bytes) -> None:
         if self._parser is None:
@@ -164,6 +182,9 @@ class Connection(asyncio.Protocol):
             self._refuse(refused)
         if not self._reading:
             self._unsettled = 0
+        elif self._part_began and self._current is None and not self._surplus:
+            self._allow(self.listener.limits.read_timeout)
+        self._part_began = False
 
     def _feed(self, parser: httptools.HttpRequestParser, data: bytes) -> None:
         try:
@@ -190,16 +211,11 @@ class Connection(asyncio.Protocol):
         self._feed(self._parser, head + rest)
 
     def on_message_begin(self) -> None:
-        self._reading = True
+        self._reading = self._part_began = True
         self._target = b""
-        if self._current is None and not self._surplus:
-            self._allow(self.listener.limits.read_timeout)
 
     def on_url(self, part: bytes) -> None:
         self._target += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._lines.append((name, value))
 
     def _check_headers(self) -> None:
         if len(self._target) + self._lines.size() > self.listener.limits.max_headers:
@@ -214,7 +230,7 @@ class Connection(asyncio.Protocol):
         headers = self._lines.take()
         modern = parser.get_http_version() == "1.1"
         target = self._target.decode("latin-1")
-        if target[:1] != "/":
+        if target[0] != "/":
             target = _origin_form(target, headers)
         exchange = Exchange(self, parser.get_method().decode(), target, headers, modern)
         exchange.keep_alive = modern and parser.should_keep_alive()
@@ -228,10 +244,9 @@ class Connection(asyncio.Protocol):
                 raise self._body_too_large()
         elif headers.get("transfer-encoding", "chunked").lower() != "chunked":
             raise Refused(501, "the only transfer coding is chunked")
-        if self._current is None:
-            self._allow(limits.read_timeout)
-            if "expect" in headers and modern:
-                self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        self._part_began = True
+        if "expect" in headers and modern and self._current is None:
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
     def on_body(self, part: bytes) -> None:
         listener = self.listener
@@ -241,7 +256,7 @@ class Connection(asyncio.Protocol):
         if len(self._body) > listener.limits.max_body:
             raise self._body_too_large()
         # Small requests always pass, so that a flood of large ones cannot shut everyone out.
-        if listener.buffered > listener.limits.max_buffered and len(self._body) > 65536:
+        if len(self._body) > 65536 and listener.buffered > listener.limits.max_buffered:
             reason = "the gateway holds too many large requests (max_buffered)"
             raise Refused(503, reason, {"retry-after": "1"})
 
@@ -249,9 +264,9 @@ class Connection(asyncio.Protocol):
         assert self._parser is not None
         if self._parser.should_upgrade():
             return
-        if self._lines:  # Trailers, which are dropped.
+        if self._lines.first:  # Trailers, which are dropped.
             self._check_headers()
-            self._lines.clear()
+            self._lines.take()
         if len(self._waiting) >= _MAX_PIPELINED:
             raise Refused(429, f"more than {_MAX_PIPELINED} requests are pipelined")
         exchange, self._incoming = self._incoming, None
@@ -275,7 +290,7 @@ class Connection(asyncio.Protocol):
         self._reading = False
         self.listener.buffered -= len(self._body)
         self._body.clear()
-        self._lines.clear()
+        self._lines.take()
 
     def _refuse(self, refused: Refused) -> None:
         """Refuse the request being read. Nothing after it can be trusted, so it is the last."""
@@ -301,27 +316,41 @@ class Connection(asyncio.Protocol):
         if refused is not None:
             listener.handler.refuse(exchange, refused)
             return
-        # A fresh context, or a pipelined request would inherit the budget of the one before it.
-        self._task = listener.loop.create_task(self._run(exchange), context=contextvars.Context())
-        listener.tasks.add(self._task)
+        if self._spare is None:
+            # A fresh context, or a pipelined request would inherit the budget of the one before it.
+            task = listener.loop.create_task(self._serve(exchange), context=contextvars.Context())
+        else:
+            (task, turn), self._spare = self._spare, None
+            turn.set_result(exchange)
+        self._task = task
+        listener.tasks.add(task)
 
-    async def _run(self, exchange: Exchange) -> None:
-        listener, task, size = self.listener, self._task, len(exchange.body)
-        try:
-            if (answering := listener.handler.handle(exchange)) is not None:
-                await answering
-        except Refused as refused:
-            if not exchange.started:
-                listener.handler.refuse(exchange, refused)
-        except Exception:
-            log.exception("the gateway failed while handling a request")
-            if not exchange.started:
-                listener.handler.refuse(exchange, Refused(500, "the gateway failed"))
-        finally:
-            listener.buffered -= size
-            listener.tasks.discard(task or asyncio.current_task())
-            if not exchange.ended:
-                exchange.abort()
+    async def _serve(self, exchange: Exchange) -> None:
+        """Handle this request, and those that come while the task has nothing else to do."""
+        listener, task = self.listener, asyncio.current_task()
+        assert task is not None
+        while True:
+            size = len(exchange.body)
+            try:
+                if (answering := listener.handler.handle(exchange)) is not None:
+                    await answering
+            except Refused as refused:
+                if not exchange.started:
+                    listener.handler.refuse(exchange, refused)
+            except Exception:
+                log.exception("the gateway failed while handling a request")
+                if not exchange.started:
+                    listener.handler.refuse(exchange, Refused(500, "the gateway failed"))
+            finally:
+                listener.buffered -= size
+                listener.tasks.discard(task)
+                if not exchange.ended:
+                    exchange.abort()
+            if self._spare is not None or task.cancelling() or self.transport.is_closing():
+                return
+            del exchange  # An idle connection must not keep a body.
+            self._spare = task, listener.loop.create_future()
+            exchange = await self._spare[1]
 
     def stream(self, data: bytes) -> None:
         """Write part of a streamed answer."""
@@ -334,9 +363,9 @@ class Connection(asyncio.Protocol):
         """Write the end of an answer, and turn to the next request."""
         if exchange is self._current:
             self._task = None
-            self.listener.loop.call_soon(self._finish, exchange, data)
+            self.listener.answers.add(exchange, data)
 
-    def _finish(self, exchange: Exchange, data: bytes) -> None:
+    def finish(self, exchange: Exchange, data: bytes) -> None:
         transport = self.transport
         if transport.is_closing() or exchange is not self._current:
             return

@@ -17,6 +17,7 @@ from urllib.parse import quote, urlsplit
 import httptools
 
 from seawall._gateway.http import headers as header_rules
+from seawall._gateway.http.batch import Batch
 from seawall._gateway.http.headers import Headers
 from seawall._policy.faults import Failure, Fault, refusal
 
@@ -45,11 +46,22 @@ class Reply:
     Cancelling a read loses nothing: another task may take the reply over and read on.
     """
 
-    __slots__ = ("_link", "_waiter", "complete", "failure", "headers", "parts", "size", "status")
+    __slots__ = (
+        "_link",
+        "_waiter",
+        "complete",
+        "failure",
+        "headers",
+        "is_stream",
+        "parts",
+        "size",
+        "status",
+    )
 
     def __init__(self, link: _Link) -> None:
         self.status = 0
         self.headers: Headers = {}
+        self.is_stream = False
         #: Whether the last byte has arrived. It may not have been read yet.
         self.complete = False
         self.failure: Failure | None = None
@@ -64,46 +76,42 @@ class Reply:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def is_stream(self) -> bool:
-        kind = self.headers.get("content-type", "")
-        return self.status == 200 and kind[:17].lower() == "text/event-stream"
-
     def wake(self) -> None:
         waiter, self._waiter = self._waiter, None
         if waiter is not None and not waiter.done():
             waiter.set_result(None)
 
-    def _more(self) -> asyncio.Future[None]:
+    def more(self) -> asyncio.Future[None]:
+        """Await this for news of a reply that is not complete. Raises its failure."""
         if self.failure is not None:
             raise self.failure
-        self._link.read_on()
+        if self._link.paused:
+            self._link.read_on()
         self._waiter = self._link.loop.create_future()
         return self._waiter
 
     async def head(self) -> None:
         """Wait for `status` and `headers`."""
         while not self.status:
-            await self._more()
+            await self.more()
 
     async def chunk(self) -> bytes:
         """All of the body that has arrived since the last call, or b"" at its end."""
         while not self.parts and not self.complete:
-            await self._more()
-        return self._take()
+            await self.more()
+        return self.take()
 
     async def read(self, limit: int) -> bytes:
         """The whole body, which may be at most `limit` bytes long."""
         while not self.complete and self.size <= limit:
-            await self._more()
+            await self.more()
         if self.size > limit:
             raise _malformed(f"the reply is over {limit} bytes")
-        return self._take()
+        return self.take()
 
-    def _take(self) -> bytes:
-        data = b"".join(self.parts)
-        self.parts.clear()
-        self.size = 0
+    def take(self) -> bytes:
+        """The part of the body that has arrived and not been read."""
+        data, self.parts, self.size = b"".join(self.parts), [], 0
         return data
 
     def close(self) -> None:
@@ -128,10 +136,11 @@ class _Link(asyncio.Protocol):
         self.reply: Reply | None = None
         self.idle_since = 0.0
         self.unsent = False
-        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self.paused = False
         self._lines = header_rules.Lines()
+        self.on_header = self._lines.add
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unparsed = 0
-        self._paused = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = cast(asyncio.Transport, transport)
@@ -172,17 +181,14 @@ class _Link(asyncio.Protocol):
             return
         if self._unparsed > _MAX_HEAD:
             self.fail(_malformed(f"the reply's headers are over {_MAX_HEAD} bytes"))
-        elif reply.size > _HIGH_WATER and self.reply is reply and not self._paused:
-            self._paused = True
+        elif reply.size > _HIGH_WATER and self.reply is reply and not self.paused:
+            self.paused = True
             self.transport.pause_reading()
         reply.wake()
 
     def on_message_begin(self) -> None:
         if self.reply is None:
             raise _malformed("the peer sent a reply that nobody asked for")
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        self._lines.append((name, value))
 
     def on_headers_complete(self) -> None:
         assert self._parser is not None
@@ -193,6 +199,8 @@ class _Link(asyncio.Protocol):
         status, headers = self._parser.get_status_code(), self._lines.take()
         if status >= 200:
             self.reply.status, self.reply.headers = status, headers
+            kind = headers.get("content-type", "") if status == 200 else ""
+            self.reply.is_stream = kind.lower().startswith("text/event-stream")
 
     def on_body(self, part: bytes) -> None:
         reply = self.reply
@@ -210,17 +218,19 @@ class _Link(asyncio.Protocol):
         reply.complete = True
         self.reply = None
         self._unparsed = 0
-        self._lines.clear()  # trailers
+        if self._lines.first:  # Trailers, which are dropped.
+            self._lines.take()
         # A peer that answered before it had read the request is out of step with us.
         if self._parser.should_keep_alive() and not self.transport.get_write_buffer_size():
-            self.read_on()
+            if self.paused:
+                self.read_on()
             self.pool.put_back(self)
         else:
             self.transport.abort()
 
     def read_on(self) -> None:
-        if self._paused and not self.transport.is_closing():
-            self._paused = False
+        if not self.transport.is_closing():
+            self.paused = False
             self.transport.resume_reading()
 
     def fail(self, failure: Failure) -> None:
@@ -250,7 +260,9 @@ class Upstream:
         self._port = parts.port or (443 if secure else 80)
         self._tls = (tls or _system_tls()) if secure else None
         host = parts.netloc if parts.netloc.isascii() else parts.netloc.encode("idna").decode()
-        self._own = {"host": host, "accept-encoding": "identity"} | headers
+        own = {"host": host, "accept-encoding": "identity"} | headers
+        self._own_names, self._own_lines = frozenset(own), header_rules.block(own)
+        self._requests = Batch(_Link.write)
         self._connect_timeout = connect_timeout
         self._idle: deque[_Link] = deque()
         self._timer: asyncio.TimerHandle | None = None
@@ -267,11 +279,13 @@ class Upstream:
         else:
             link = await self._connect()
         length = f"content-length: {len(body)}\r\n" if body or method == "POST" else ""
-        lines = header_rules.block({"host": "", **headers, **self._own})
-        head = f"{method} {target} HTTP/1.1\r\n{lines}{length}\r\n"
+        if not self._own_names.isdisjoint(headers):
+            headers = header_rules.without(headers, self._own_names)
+        lines = header_rules.block(headers)
+        head = f"{method} {target} HTTP/1.1\r\n{self._own_lines}{lines}{length}\r\n"
         link.reply = reply = Reply(link)
         link.unsent = True
-        link.loop.call_soon(link.write, head.encode("latin-1") + body)
+        self._requests.add(link, head.encode("latin-1") + body)
         return reply
 
     async def _connect(self) -> _Link:
