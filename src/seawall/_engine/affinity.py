@@ -43,8 +43,10 @@ class Affinity:
         """`kind` is, say, "task" or "session". Without `share` it stays out of the store."""
         if not 0 < len(id_) <= MAX_ID_LENGTH:
             return
-        if self._keep((tenant, kind, id_), owner) != owner and share and self.shared is not None:
-            self.shared.write((tenant, kind, id_), owner)
+        name = (tenant, kind, id_)
+        before = self._keep(name, owner)
+        if share and self.shared is not None and before != owner:
+            self.shared.write(name, owner)
 
     async def stored(self) -> None:
         """Wait until other processes can find what has been remembered, or the store has failed."""
@@ -74,9 +76,12 @@ class Affinity:
 
     def _keep(self, name: Name, owner: Owner) -> Owner | None:
         """Returns the owner that it replaces."""
+        owners = self._owners
         with self._lock:
-            before = self._owners.pop(name, None)
-            self._owners[name] = owner
-            if len(self._owners) > MAX_ENTRIES:
-                self._owners.popitem(last=False)
+            before = owners.get(name)
+            owners[name] = owner
+            if before is not None:
+                owners.move_to_end(name)
+            elif len(owners) > MAX_ENTRIES:
+                owners.popitem(False)
             return before

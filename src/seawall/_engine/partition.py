@@ -97,6 +97,7 @@ class Partition:
         mode = self.overridden.mode or settings.mode or self.core.config.mode
         self.observing = mode == "observe"
         self.delegates = settings.delegates
+        self.hedges = settings.hedge is not None
         self.uses_processes = settings.isolation == "process"
         #: Whether an ordinary call has nothing to pass but the router and its deadline.
         self.is_plain = not (self.delegates or self.observing or self.uses_processes) and not any(

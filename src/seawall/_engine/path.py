@@ -13,6 +13,7 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from seawall._engine import spending
+from seawall._engine.admission import Waiter
 from seawall._engine.attempt import Attempt
 from seawall._engine.call import Call
 from seawall._engine.fallback import fallback_for
@@ -71,13 +72,21 @@ async def _walls(call: Call, is_fallback: bool = False) -> None:
             call.budget.refund_delegation()
 
 
-async def _attempt(call: Call) -> Failure | None:
+def _attempt(call: Call) -> Awaitable[Failure | None]:
     """Step 2. A refusal is raised; the failure of work that started is returned."""
     partition = call.partition
     ticket = partition.admission.take(call)
     if not isinstance(ticket, Attempt) or call.gates or partition.gates:
-        ticket = await admit(call, ticket)
-    return await (run_once if partition.settings.hedge is None else hedged)(call, ticket)
+        return _once_admitted(call, ticket)
+    return _start(call, ticket)
+
+
+async def _once_admitted(call: Call, ticket: Attempt | Waiter) -> Failure | None:
+    return await _start(call, await admit(call, ticket))
+
+
+def _start(call: Call, attempt: Attempt) -> Awaitable[Failure | None]:
+    return hedged(call, attempt) if call.partition.hedges else run_once(call, attempt)
 
 
 async def resume(call: Call, failure: Failure | None) -> None:

@@ -63,8 +63,8 @@ _STATES["TASK_STATE_CANCELLED"] = _STATES["cancelled"] = State.CANCELED
 
 def state_of(spelling: object) -> State:
     """By its name in either version, or its number. One that is not known counts as running."""
-    if type(spelling) in (str, int):
-        return _STATES.get(spelling, State.UNSPECIFIED)
+    if (type(spelling) is str or type(spelling) is int) and spelling in _STATES:
+        return _STATES[spelling]
     return State.UNSPECIFIED
 
 

@@ -7,7 +7,8 @@ no limit. `depth` is how many further hops the receiver may make.
 """
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from seawall._policy.budget import DEFAULT_DEPTH
 from seawall._policy.budget import Limits as AnyLimits
@@ -18,7 +19,8 @@ _MOST = 1_000_000
 _LONGEST = 365 * 86_400.0
 
 
-class Limits(NamedTuple):
+@dataclass(slots=True)
+class Limits:
     """The fields of `BudgetLimits`. A gateway makes two a request, and a model costs too much."""
 
     seconds: float | None
@@ -76,12 +78,11 @@ def clamped(sent: Limits | None, own: AnyLimits) -> AnyLimits:
     """The lesser of each limit. A caller cannot raise one, not even the default depth."""
     if sent is None:
         return own
-    seconds, depth, fanout, retries, _ = sent
     return Limits(
-        seconds if own.seconds is None else _least(seconds, own.seconds),
-        _least(depth, DEFAULT_DEPTH if own.depth is None else own.depth),
-        fanout if own.fanout is None else _least(fanout, own.fanout),
-        retries if own.retries is None else _least(retries, own.retries),
+        sent.seconds if own.seconds is None else _least(sent.seconds, own.seconds),
+        _least(sent.depth, DEFAULT_DEPTH if own.depth is None else own.depth),
+        sent.fanout if own.fanout is None else _least(sent.fanout, own.fanout),
+        sent.retries if own.retries is None else _least(sent.retries, own.retries),
         own.reserve,
     )
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Awaitable
 from operator import methodcaller
 
 from seawall._content.contract import Contract, meter_for
 from seawall._engine.context import now
 from seawall._engine.core import Core
 from seawall._gateway.a2a.answers import Answer
-from seawall._gateway.a2a.asks import Ask, Op
+from seawall._gateway.a2a.asks import STREAM, Ask, Op
 from seawall._gateway.a2a.cards import CachedCard, Card
 from seawall._gateway.http.headers import for_caller
 from seawall._gateway.http.upstream import Reply
@@ -41,7 +42,7 @@ class Agent:
     async def card(self) -> Card:
         return self.cards.known() or await self.cards.get()
 
-    async def send(self, ask: Ask, card: Card, op: Op | None, params: Json) -> Reply:
+    def send(self, ask: Ask, card: Card, op: Op | None, params: Json) -> Awaitable[Reply]:
         """Send a request of our own making, or with no `op` the caller's as it came."""
         link, exchange = self.link, ask.exchange
         headers = link.headers(exchange)
@@ -50,13 +51,13 @@ class Agent:
         else:
             method, path, query, body = ask.request(op, params)
             if op is not ask.op:
-                streams = op is Op.STREAM or op is Op.SUBSCRIBE
+                streams = op is STREAM or op is Op.SUBSCRIBE
                 headers["accept"] = "text/event-stream" if streams else "application/json"
                 headers.setdefault("content-type", "application/json")
-                if op is not Op.STREAM:  # or a cache could answer it with the reply to the send
+                if op is not STREAM:  # or a cache could answer it with the reply to the send
                     headers.pop("idempotency-key", None)
         path = card.rest + path if ask.rest else card.rpc[ask.legacy]
-        return await link.upstream.send(method, link.target(path, query), headers, body)
+        return link.upstream.send(method, link.target(path, query), headers, body)
 
     async def read(self, ask: Ask, reply: Reply, contract: Contract | None) -> Answer:
         """A reply that is not a stream, once its head has come. An error need not be JSON."""

@@ -2,50 +2,49 @@
 
 from __future__ import annotations
 
-from enum import Enum, auto
+from enum import Enum
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
 from seawall._gateway.front import Route
 from seawall._gateway.http.exchange import Exchange, Refused
 from seawall._wire import jsonrpc
+from seawall._wire.a2a import input_of
 from seawall._wire.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, Json, Malformed, Spelling
 
 
 class Op(Enum):
-    SEND = auto()
-    STREAM = auto()
-    GET = auto()
-    CANCEL = auto()
-    SUBSCRIBE = auto()
-    #: Any of the four methods on a task's push notification configs.
-    PUSH = auto()
-    LIST = auto()
-    EXTENDED_CARD = auto()
-    #: A JSON-RPC method that an extension adds.
-    OTHER = auto()
+    """What a request asks for, with its names in 1.0, in 0.3 and on HTTP+JSON."""
 
-
-#: For 1.0, for 0.3, and for HTTP+JSON.
-_NAMES = {
-    Op.SEND: ("SendMessage", "message/send", "POST /message:send"),
-    Op.STREAM: ("SendStreamingMessage", "message/stream", "POST /message:stream"),
-    Op.GET: ("GetTask", "tasks/get", "GET /tasks/{}"),
-    Op.CANCEL: ("CancelTask", "tasks/cancel", "POST /tasks/{}:cancel"),
-    Op.SUBSCRIBE: ("SubscribeToTask", "tasks/resubscribe", "POST /tasks/{}:subscribe"),
-    Op.LIST: ("ListTasks", "", "GET /tasks"),
-    Op.EXTENDED_CARD: (
+    SEND = "SendMessage", "message/send", "POST /message:send"
+    STREAM = "SendStreamingMessage", "message/stream", "POST /message:stream"
+    GET = "GetTask", "tasks/get", "GET /tasks/{}"
+    CANCEL = "CancelTask", "tasks/cancel", "POST /tasks/{}:cancel"
+    SUBSCRIBE = "SubscribeToTask", "tasks/resubscribe", "POST /tasks/{}:subscribe"
+    LIST = "ListTasks", "", "GET /tasks"
+    EXTENDED_CARD = (
         "GetExtendedAgentCard",
         "agent/getAuthenticatedExtendedCard",
         "GET /extendedAgentCard",
-    ),
-}
+    )
+    #: Any of the four methods on a task's push notification configs.
+    PUSH = "push"
+    #: A JSON-RPC method that an extension adds.
+    OTHER = "other"
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+
+
+#: Every send reads these, and Python 3.11 is slow to find a member through its class.
+SEND, STREAM, OTHER = Op.SEND, Op.STREAM, Op.OTHER
+_NAMED = [op for op in Op if op not in (Op.PUSH, OTHER)]
 #: By JSON-RPC method: the operation, whether it is 0.3, and the parameter that names the task.
 _METHODS = {
     **{
         name: (op, legacy, "id" if op in (Op.GET, Op.CANCEL, Op.SUBSCRIBE) else "")
-        for op, names in _NAMES.items()
-        for name, legacy in ((names[0], False), (names[1], True))
+        for op in _NAMED
+        for name, legacy in ((op.names[0], False), (op.names[1], True))
         if name
     },
     **{
@@ -60,7 +59,7 @@ _METHODS = {
     },
 }
 _PATHS = {
-    **{names[2]: op for op, names in _NAMES.items()},
+    **{op.names[2]: op for op in _NAMED},
     "GET /tasks/{}:subscribe": Op.SUBSCRIBE,
     "POST /tasks/{}/pushNotificationConfigs": Op.PUSH,
     "GET /tasks/{}/pushNotificationConfigs": Op.PUSH,
@@ -87,12 +86,14 @@ class Ask:
     Attributes:
         rest: The HTTP+JSON path below the agent's URL, or "" for JSON-RPC.
         legacy: Whether it is in version 0.3.
+        blocks: Whether it is a send whose answer waits for the task to stop.
         params: The JSON-RPC params, or the HTTP+JSON body; for a list, the query.
         task_id: The task that it is about, also for a follow-up message.
     """
 
     __slots__ = (
         "_prefix",
+        "blocks",
         "configuration",
         "envelope",
         "exchange",
@@ -112,9 +113,9 @@ class Ask:
         self.route = route
         self.rest = rest
         self.tenant: str | None = None
-        self.op = Op.OTHER
+        self.op = OTHER
         self.id: Any = None
-        self.legacy = False
+        self.legacy = self.blocks = False
         self.task_id: str | None = None
         self._prefix = ""
         self.envelope: Json = {}
@@ -127,18 +128,18 @@ class Ask:
             self._read_rest(max_nesting)
         else:
             self._read_rpc(max_nesting)
-        if self.op is Op.SEND or self.op is Op.STREAM:
+        if self.op is SEND or self.op is STREAM:
             self._read_message()
 
     def _read_rpc(self, max_nesting: int) -> None:
         if self.exchange.method != "POST":
             raise Refused(405, "JSON-RPC requests are POSTed", {"allow": "POST"})
-        self.envelope = envelope = jsonrpc.read(self.exchange.body, max_nesting)
+        self.envelope = envelope = jsonrpc.check(jsonrpc.loads(self.exchange.body, max_nesting))
         self.id = envelope.get("id")
         if "method" not in envelope or "id" not in envelope:
             raise Malformed(INVALID_REQUEST, "an A2A request has a 'method' and an 'id'")
-        self.op, self.legacy, key = _METHODS.get(envelope["method"], (Op.OTHER, False, ""))
-        if self.op is not Op.OTHER:
+        self.op, self.legacy, key = _METHODS.get(envelope["method"], (OTHER, False, ""))
+        if self.op is not OTHER:
             self.params = _PARAMS.read(_object(envelope, "params"))
             self.task_id = _text(self.params, key) if key else None
 
@@ -188,16 +189,20 @@ class Ask:
         if not isinstance(message := self.params.get("message"), dict):
             raise Malformed(INVALID_PARAMS, "'message' must be an object")
         self.message = message = _MESSAGE.read(message)
-        self.configuration = _CONFIGURATION.read(_object(self.params, "configuration"))
-        self.task_id = _text(message, "taskId")
-        _text(message, "contextId")
+        self.blocks = self.op is SEND
+        if "configuration" in self.params:
+            self.configuration = own = _CONFIGURATION.read(_object(self.params, "configuration"))
+            key, at_once = ("blocking", False) if self.legacy else ("returnImmediately", True)
+            self.blocks &= own.get(key) is not at_once
+        if "taskId" in message:
+            self.task_id = _text(message, "taskId")
+        if "contextId" in message:
+            _text(message, "contextId")
         _object(message, "metadata")
 
-    @property
-    def returns_at_once(self) -> bool:
-        if self.legacy:
-            return self.configuration.get("blocking") is False
-        return self.configuration.get("returnImmediately") is True
+    def input(self) -> Any:
+        """With numbers as Python's own, so that it has the same fingerprint as in the library."""
+        return jsonrpc.loads(jsonrpc.dumps(input_of(self.message)), exact=False)
 
     def request(self, op: Op, params: Json) -> tuple[str, str, str, bytes]:
         """A request in this caller's binding and version: method, path, query and body."""
@@ -205,9 +210,10 @@ class Ask:
         if not self.rest:
             if "tenant" in self.params:
                 params = {"tenant": self.params["tenant"], **params}
-            envelope = {**self.envelope, "method": _NAMES[op][self.legacy], "params": params}
+            envelope = self.envelope.copy()
+            envelope["method"], envelope["params"] = op.names[self.legacy], params
             return "POST", "", query, jsonrpc.dumps(envelope)
-        method, _, path = _NAMES[op][2].partition(" ")
+        method, _, path = op.names[2].partition(" ")
         if "{}" in path:
             params = dict(params)
             path = path.format(quote(params.pop("id"), safe=""))

@@ -30,7 +30,7 @@ class Fold:
     def artifact(self, update: Json) -> None:
         artifact, artifacts = update.get("artifact"), _list(self.task, "artifacts")
         if self._places is None:
-            self._places = dict(zip(map(_id_of, artifacts), count()))
+            self._places = dict(zip(map(_id_of, artifacts), count())) if artifacts else {}
         at = self._places.setdefault(_id_of(artifact), len(artifacts))
         assert artifact is not None
         if at == len(artifacts):

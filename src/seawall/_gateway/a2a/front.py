@@ -15,7 +15,7 @@ from seawall._engine.context import current_attempt
 from seawall._gateway.a2a import cards, sends
 from seawall._gateway.a2a.agents import ASIDE_SECONDS, Agent
 from seawall._gateway.a2a.answers import JSON, Answer, invalid, unwrap
-from seawall._gateway.a2a.asks import Ask, Op
+from seawall._gateway.a2a.asks import OTHER, SEND, STREAM, Ask, Op
 from seawall._gateway.a2a.listing import list_tasks
 from seawall._gateway.a2a.owners import Owners
 from seawall._gateway.front import Front, Route
@@ -77,9 +77,9 @@ class A2aFront(Front):
             if app.has_tenants:
                 ask.tenant = await app.tenant_of(exchange)
             ask.read(app.config.gateway.max_nesting)
-            if ask.op is Op.SEND or ask.op is Op.STREAM:
+            if ask.op is SEND or ask.op is STREAM:
                 await sends.send(self._owners, ask)
-            elif ask.op is Op.OTHER:
+            elif ask.op is OTHER:
                 await self._extension(ask)
             elif ask.op is Op.LIST:
                 await self._list(ask)

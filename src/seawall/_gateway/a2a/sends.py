@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from typing import Any
 
 from seawall._engine import blame, path
 from seawall._engine.call import Call, Lazy, Options
 from seawall._engine.context import current_attempt
 from seawall._gateway.a2a.agents import Agent
 from seawall._gateway.a2a.answers import Answer
-from seawall._gateway.a2a.asks import Ask, Op
+from seawall._gateway.a2a.asks import SEND, STREAM, Ask
 from seawall._gateway.a2a.owners import Owners
 from seawall._gateway.a2a.tasks import Run
 from seawall._gateway.http.headers import for_caller
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Fallback, Status
 from seawall._wire import jsonrpc
-from seawall._wire.a2a import IDEMPOTENCY_KEY, Phase, input_of
+from seawall._wire.a2a import IDEMPOTENCY_KEY, Phase
 from seawall._wire.a2a_errors import error_of_failure
 from seawall._wire.jsonrpc import INVALID_PARAMS, Malformed
 from seawall._wire.mcp import OWN_KEY
@@ -44,10 +43,9 @@ async def send(owners: Owners, ask: Ask) -> None:
     if not is_fresh and (agent := await owners.of_message(ask)) is not None:
         owner, tag = agent.link.owner, tag_for(ask, agent)
         partition, peer = app.core.partition(owner.dependency), owner.peer
-    blocking = ask.op is Op.SEND and not ask.returns_at_once
+    blocking = ask.blocks
     key = _key_of(ask) if blocking and "metadata" in message else None
-    about = Lazy(lambda: _input(ask))
-    options = Options(key=key, input=about, peer=peer, front=True, streaming=not blocking)
+    options = Options(key=key, input=Lazy(ask.input), peer=peer, front=True, streaming=not blocking)
     if ask.task_id is not None:  # Its task has ended or been cancelled by the time it has failed.
         options.idempotent = False
     work = _begin if not blocking else _block if key is None else _block_shared
@@ -68,11 +66,6 @@ async def send(owners: Owners, ask: Ask) -> None:
         await _carry_on(call.value, call.fallback or tag)
 
 
-def _input(ask: Ask) -> Any:
-    """With numbers as Python's own, so that it has the same fingerprint as in the library."""
-    return jsonrpc.loads(jsonrpc.dumps(input_of(ask.message)), exact=False)
-
-
 def _key_of(ask: Ask) -> str | None:
     """The caller's key. One that a Seawall client made up for its own retries does not count."""
     metadata = ask.message["metadata"] or {}
@@ -91,7 +84,9 @@ async def _block(owners: Owners, ask: Ask) -> Answer:
     run = _new_run(owners, ask)
     try:
         await run.start(blocking=True)
-        answer = await run.finished()
+        if not run.is_settled():
+            await run.settle()
+        answer = run.result()
     except BaseException as error:
         run.give_up()
         if isinstance(error, Failure) and isinstance(error.value, Answer):
@@ -143,7 +138,7 @@ async def _begin(owners: Owners, ask: Ask) -> Run:
     run = _new_run(owners, ask)
     try:
         await run.start(blocking=False)
-        if ask.op is Op.SEND and run.answer is not None:
+        if ask.op is SEND and run.answer is not None:
             run.checked(run.answer)
     except BaseException as error:
         run.give_up()
@@ -170,7 +165,7 @@ async def _carry_on(run: Run, tag: Fallback | None) -> None:
         if run.owners.must_store and not attempt.finished:
             await attempt.step(_stored(run))
         run.told = exchange.outlives = True
-        if ask.op is Op.STREAM:
+        if ask.op is STREAM:
             exchange.start(200, _SSE | _stream_headers(run), _events(run, tag))
         elif run.answer is not None:
             run.answer.tag(tag)

@@ -17,7 +17,7 @@ from seawall._engine import spending
 from seawall._engine.attempt import Attempt
 from seawall._gateway.a2a.agents import Agent
 from seawall._gateway.a2a.answers import Answer, invalid, parse, unwrap
-from seawall._gateway.a2a.asks import Ask, Op, whole_number
+from seawall._gateway.a2a.asks import STREAM, Ask, Op, whole_number
 from seawall._gateway.a2a.fold import Fold, trim_history
 from seawall._gateway.http.headers import Headers
 from seawall._gateway.http.upstream import Reply
@@ -38,6 +38,7 @@ _MISSES_WAITING, _MISSES_TOLD = 3, 12
 #: How long to wait, after a FAILED status, for the error that the official SDK sends next.
 _LAST_WORD = 0.25
 _NO_STREAMS = ("UNSUPPORTED_OPERATION", "METHOD_NOT_FOUND")
+_SUBMITTED, _FAILED = State.SUBMITTED, State.FAILED
 
 
 def _state_in(holder: Json) -> State:
@@ -65,13 +66,13 @@ class Run:
         self.attempt = attempt
         self.contract = None if attempt.call.partition.observing else attempt.call.contract
         self.task_id = ask.task_id
-        self.state = State.SUBMITTED
+        self.state = _SUBMITTED
         self.told = self.cancel_asked = False
         self.answers: list[Answer] = []
         self.answer: Answer | None = None
         self.headers: Headers = {}
         self.events: Events | None = None
-        self._relays = ask.op is Op.STREAM
+        self._relays = ask.op is STREAM
         self._check = ReplyCheck(self.contract) if self.contract else None
         self._reply: Reply | None = None
         self._fold: Fold | None = None
@@ -90,19 +91,20 @@ class Run:
         card = agent.cards.known() or await agent.card()
         budget = spending.remote_budget(self.attempt)
         passed = write_budget(budget.seconds, budget.depth, budget.fanout, budget.retries)
-        metadata = {**(ask.message.get("metadata") or {}), BUDGET_KEY: passed}
-        params = {**ask.params, "message": {**ask.message, "metadata": metadata}}
+        params = ask.params.copy()
+        params["message"] = message = ask.message.copy()
+        message["metadata"] = (message.get("metadata") or {}) | {BUDGET_KEY: passed}
         converts = blocking and ask.task_id is None  # a follow-up's task is known already
         try:
             if converts and card.streams:
                 try:
-                    self._reply = await agent.send(ask, card, Op.STREAM, params)
+                    self._reply = await agent.send(ask, card, STREAM, params)
                     return await self._first()
                 except Failure as failure:
                     if self._accepted or failure.code not in _NO_STREAMS:
                         raise
                 self.close_stream()  # Its card promised too much.
-                self.state = State.SUBMITTED
+                self.state = _SUBMITTED
             else:
                 self._may_subscribe = card.streams and not self._relays
             if converts:
@@ -118,12 +120,14 @@ class Run:
     async def _first(self) -> None:
         reply = self._reply
         assert reply is not None
-        await reply.head()
+        while not reply.status:
+            await reply.more()
         self.headers = reply.headers
         if self.events is None and reply.is_stream:
             self.events = Events(reply, meter_for(self.contract))
         if self.events is None:
-            self._take(await self.agent.read(self.ask, reply, self.contract))
+            answer = await self.agent.read(self.ask, reply, self.contract)
+            self._take(answer, *unwrap(answer.result))
         while self.events is not None and not self._accepted:
             await self._read_events()
         if not self._accepted:
@@ -146,7 +150,8 @@ class Run:
         exact, heard = self.contract is None or not self.contract.structured, False
         while not heard:
             try:
-                events = await self.events.next()
+                while (events := self.events.ready()) is None:
+                    await self.events.reply.more()
             except Failure as failure:
                 if failure.fault is not Fault.TRANSIENT or not self._accepted:
                     raise
@@ -160,13 +165,14 @@ class Run:
                 if not event.data:
                     continue
                 heard, whole = True, parse(event.data, exact)
+                is_object = type(whole) is dict
+                result = (whole if self.ask.rest else whole.get("result")) if is_object else None
+                kind, body = unwrap(result)
                 # Most events are updates that nobody relays, and those need no `Answer`.
-                quiet = not self._relays and type(whole) is dict and "error" not in whole
-                if quiet and self._update(*unwrap(whole if self.ask.rest else whole.get("result"))):
-                    continue
-                answer = Answer(self.ask, whole, event.data)
-                answer.event = event
-                self._take(answer)
+                if self._relays or not kind or "error" in whole or not self._update(kind, body):
+                    answer = Answer(self.ask, whole, event.data)
+                    answer.event = event
+                    self._take(answer, kind, body)
 
     async def _subscribe(self) -> None:
         """Polling takes over if this fails, as it does when the task has already ended."""
@@ -219,7 +225,7 @@ class Run:
             raise invalid("the answer to GetTask is not a task")
         self.answer, self._fold, self._changed = answer, Fold(task), True
         answer.hide_budget(self.ask, task)
-        self._note(task, task.get("id"))
+        self._note(task, "id")
         if self._relays and not self.state.running:
             self._catch_up(task)
 
@@ -240,20 +246,19 @@ class Run:
         if self._nudge is not None and not self._nudge.done() and not _state_in(task).running:
             self._nudge.set_result(None)
 
-    def _take(self, answer: Answer) -> None:
+    def _take(self, answer: Answer, kind: str, body: Json) -> None:
         if (answer.error is not None or answer.status >= 300) and (failure := answer.failure()):
             if self._accepted:
                 failure.executed = Executed.UNKNOWN
             else:
                 self.state = State.REJECTED
             raise self._own(failure)
-        kind, body = unwrap(answer.result)
         if kind == "task":
             resumes = self._relays and self.task_id and not self._accepted
             self.answer, self._changed = answer, False
             answer.hide_budget(self.ask, body)
             self._fold = Fold(body) if self._keeps_task() else None
-            self._note(body, body.get("id"))
+            self._note(body, "id")
             if resumes and self.events and self.state.fault is Fault.INTERRUPTED:
                 self.state = State.WORKING  # that was the task as the follow-up found it
         elif kind == "message" and not self._accepted:
@@ -266,15 +271,16 @@ class Run:
 
     def _keeps_task(self) -> bool:
         """Whether anything will look at the whole task. Relayed events must stay as they are."""
-        watched = self._check is not None or self.agent.link.settings.judge is not None
-        return not self._relays and (watched or not self.told)
+        return not self._relays and (
+            not self.told or self._check is not None or self.agent.link.settings.judge is not None
+        )
 
     def _update(self, kind: str, body: Json) -> bool:
         """Take in a status or artifact update. False for anything else."""
         if kind == "statusUpdate":
             if self._fold is not None:
                 self._fold.status(body)
-            self._note(body, body.get("taskId"))
+            self._note(body, "taskId")
         elif kind == "artifactUpdate":
             if self._fold is not None:
                 self._fold.artifact(body)
@@ -289,10 +295,10 @@ class Run:
         if answer.check(self._check):
             self.answers.append(answer)
 
-    def _note(self, holder: Json, task_id: object) -> None:
+    def _note(self, holder: Json, id_key: str | None) -> None:
         self._status, self.state = holder, _state_in(holder)
         if not self._accepted:
-            self._accept(holder, task_id)
+            self._accept(holder, id_key and holder.get(id_key))
 
     def _accept(self, body: Json, task_id: object) -> None:
         self._accepted = True
@@ -310,17 +316,24 @@ class Run:
 
     # Ending
 
-    async def finished(self) -> Answer:
-        """Follow the task until it stops running. Returns the answer to a blocking send."""
+    def is_settled(self) -> bool:
+        """Whether `settle` has nothing to do."""
+        return not self.state.running and self.state is not _FAILED and self._fold is not None
+
+    async def settle(self) -> None:
+        """Follow the task until it stops running, and all of it is known."""
         while self.state.running:
             self.list_as_running()
             await self.advance()
-        if self.state is State.FAILED and self.events is not None:
+        if self.state is _FAILED and self.events is not None:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(_LAST_WORD):
                     await self._read_events()
         if self._fold is None and (self._changed or self.answer is None):
             await self._get()
+
+    def result(self) -> Answer:
+        """The answer to a blocking send that has settled."""
         answer = self.answer
         assert answer is not None
         if self._changed and self._fold is not None:
@@ -423,6 +436,6 @@ class Run:
                 failure, (kind, task) = answer.failure(), unwrap(answer.result)
                 heard = failure is None or not failure.fault.retried
                 if kind == "task":
-                    self._note(task, self.task_id)
+                    self._note(task, None)
             if self.state.running:
                 await self._poll()

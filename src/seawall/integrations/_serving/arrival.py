@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from seawall._engine import path
@@ -96,5 +96,5 @@ def _granted(partition: Partition, sent: Limits | None) -> AnyLimits:
 
 
 def _over(upper: AnyLimits, lower: AnyLimits) -> Limits:
-    pairs = ((getattr(upper, name), getattr(lower, name)) for name in Limits._fields)
-    return Limits._make(below if above is None else above for above, below in pairs)
+    pairs = ((getattr(upper, each.name), getattr(lower, each.name)) for each in fields(Limits))
+    return Limits(*(below if above is None else above for above, below in pairs))
