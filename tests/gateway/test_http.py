@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from seawall._config.gateway import Gateway
-from seawall._gateway.http.server import Listener
+from seawall._gateway.http.listener import Listener
 from seawall._gateway.http.upstream import Upstream
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Executed

@@ -16,6 +16,8 @@ PIECES = [b"data", b"event", b"id", b":", b": ", b" ", b"\n", b"\n", b"\r", b"\r
 streams = st.lists(
     st.sampled_from([*PIECES, b"data: ", b"\xef\xbb\xbf"]) | st.binary(max_size=3), max_size=60
 ).map(b"".join)
+lines = st.sampled_from([b"data: {}", b"data:x", b"data", b": comment", b"id: 1", b""])
+endings = st.sampled_from([b"\n\n", b"\r\n\r\n", b"\r\r", b"\n\r\n", b"\r\n\r", b"\n", b"\r\n"])
 cuts = st.lists(st.integers(0, 150), max_size=20)
 values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(max_size=5),
@@ -50,6 +52,16 @@ def test_events_match_the_standard_however_the_stream_is_cut(stream, places):
     events = in_chunks(stream, places)
     assert [e.data for e in events if e.data is not None] == by_the_standard(stream)
     assert [e.raw for e in events] == [e.raw for e in in_chunks(stream, [])]
+
+
+@fuzz
+@given(st.lists(st.lists(st.tuples(lines, endings), min_size=1, max_size=3), max_size=4))
+def test_chunks_of_whole_events_match_the_standard_whatever_their_line_endings(chunks):
+    chunks = [b"".join(line + ending for line, ending in chunk) for chunk in chunks]
+    reader, stream = sse.Reader(10_000), b"".join(chunks)
+    events = [event for chunk in chunks for event in reader.feed(chunk)]
+    assert [e.data for e in events if e.data is not None] == by_the_standard(stream)
+    assert [e.raw for e in events] == [e.raw for e in in_chunks(stream, range(len(stream)))]
 
 
 @fuzz

@@ -51,6 +51,7 @@ class App:
         self.has_tenants = identifier.enabled
         self.links = Links(config, identifier.headers)
         self.config, self.door = config, Door(config.gateway)
+        self.max_nesting = config.gateway.max_nesting
         routes: dict[tuple[str, str], Route] = {}
         for name, settings in config.dependency.items():
             # The others are walls for some of another route's tools, or servers on stdio.
@@ -59,13 +60,15 @@ class App:
                 path = f"/{settings.protocol}/{quote(name, safe='')}"
                 front, partition = self._fronts[settings.protocol], self.core.partition(name)
                 routes[key] = self._routes.get(key) or Route(front, partition, path)
+                routes[key].configure(settings)
         self._routes = routes
+        self._by_path = {route.path: route for route in routes.values()}
         for front in self._fronts.values():
             front.reloaded()
 
     @property
     def paths(self) -> list[str]:
-        return [route.path for route in self._routes.values()]
+        return list(self._by_path)
 
     async def tenant_of(self, exchange: Exchange) -> str | None:
         """Who is calling, or None where there are no tenants. Raises `Refused`."""
@@ -77,7 +80,7 @@ class App:
     def scope(self, route: Route, tenant: str | None, metadata: object) -> Scope:
         """For a call: the budget in `metadata` or `_meta`, within the route's. Raises
         MalformedBudget."""
-        limits = clamped(read_budget(metadata), route.partition.settings.budget)
+        limits = clamped(read_budget(metadata), route.budget)
         return Scope(UNLIMITED.narrowed(limits, now()), tenant)
 
     def contract_of(self, link: Link) -> Contract | None:
@@ -90,6 +93,8 @@ class App:
     def handle(self, exchange: Exchange) -> Awaitable[None] | None:
         if not self.door.admit(exchange):
             return None
+        if (route := self._by_path.get(exchange.path)) is not None:
+            return route.front.handle(exchange, route, "")
         protocol, name, rest = _split(exchange.path)
         route = self._routes.get((protocol, unquote(name) if "%" in name else name))
         if route is None:

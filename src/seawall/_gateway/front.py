@@ -5,22 +5,37 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
+from seawall._config.dependency import DependencySettings
 from seawall._engine.partition import Partition
 from seawall._gateway.http.exchange import Exchange, Refused
 from seawall._gateway.pacing import Pacer
+from seawall._wire.budget import Limits
 
 if TYPE_CHECKING:
     from seawall._gateway.app import App
 
 
 class Route:
-    """A dependency as callers see it, at `path`. A reload that keeps the name keeps the route."""
+    """A dependency as callers see it, at `path`. A reload that keeps the name keeps the route.
+
+    Attributes:
+        has_one_peer: All of its work goes to the same place.
+    """
+
+    budget: Limits
+    has_one_peer: bool
 
     def __init__(self, front: Front, partition: Partition, path: str) -> None:
         self.front = front
         self.partition = partition
         self.path = path
         self.pacer = Pacer()
+
+    def configure(self, settings: DependencySettings) -> None:
+        """Copy what every request reads, since a model is slow to read."""
+        own = settings.budget
+        self.budget = Limits(own.seconds, own.depth, own.fanout, own.retries, own.reserve)
+        self.has_one_peer = len(settings.peers) == 1 and settings.fallback is None
 
 
 class Front(ABC):

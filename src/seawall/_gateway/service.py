@@ -15,7 +15,7 @@ from seawall._config.root import Config
 from seawall._engine.core import Core
 from seawall._gateway.admin import Admin
 from seawall._gateway.app import App
-from seawall._gateway.http.server import Listener
+from seawall._gateway.http.listener import Limits, Listener
 
 log = logging.getLogger("seawall.gateway")
 
@@ -103,7 +103,7 @@ class Service:
             raise ConfigError(str(config.path), [Problem(("gateway", "tls"), cause)])
         tls = new.tls.context() if new.tls else None
         self.app.reload(config)
-        self._tls, self.listener.limits = tls, self._share_of(new)
+        self._tls, self.listener.limits = tls, Limits(self._share_of(new))
         for key in ("listen", "admin", "workers"):
             if getattr(old, key) != getattr(new, key):
                 log.warning("gateway.%s has changed, which needs a restart", key)

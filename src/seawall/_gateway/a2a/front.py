@@ -76,7 +76,7 @@ class A2aFront(Front):
                 return
             if app.has_tenants:
                 ask.tenant = await app.tenant_of(exchange)
-            ask.read(app.config.gateway.max_nesting)
+            ask.read(app.max_nesting)
             if ask.op is SEND or ask.op is STREAM:
                 await sends.send(self._owners, ask)
             elif ask.op is OTHER:

@@ -65,9 +65,9 @@ class Owners:
 
     def remember(self, ask: Ask, agent: Agent, task_id: str | None, context_id: object) -> None:
         whole, owner, tenant = ask.route.partition, agent.link.owner, ask.tenant
-        affinity, settings = whole.affinity, whole.settings
+        affinity = whole.affinity
         # A write to the store costs more than the call. With one peer, there is nothing to tell.
-        share = tenant is not None or len(settings.peers) != 1 or settings.fallback is not None
+        share = tenant is not None or not ask.route.has_one_peer
         if task_id is not None:
             affinity.remember(tenant, "task", task_id, owner, share=share)
         if isinstance(context_id, str):

@@ -2,7 +2,4 @@
 
 Nothing here knows A2A or MCP. Headers are a dict with lower-case names, in which a repeated
 header is one comma-joined value, so the gateway and its peer always read the same thing.
-
-Requests and answers are written in the loop's next turn. Under load the system calls then come in
-one run, and the Python between them in another, which takes an eighth less CPU than mixing them.
 """

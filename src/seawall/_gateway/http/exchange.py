@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from seawall._gateway.http.headers import Headers, block
 
 if TYPE_CHECKING:
-    from seawall._gateway.http.server import Connection
+    from seawall._gateway.http.connection import Connection
 
 _STATUS_LINES = {int(status): f"HTTP/1.1 {status} {status.phrase}\r\n" for status in HTTPStatus}
 

@@ -74,8 +74,8 @@ class McpFront(Front):
         exchange.respond(refused.status, JSON | refused.headers, body)
 
     async def handle(self, exchange: Exchange, route: Route, rest: str) -> None:
-        app, headers, settings = self.app, exchange.headers, route.partition.settings
-        if rest not in ("", "/") or settings.server is not None or settings.command is not None:
+        app, headers = self.app, exchange.headers
+        if rest not in ("", "/"):
             raise Refused(404, "no such route: use /mcp/<dependency>, for a server with `peers`")
         tenant = await app.tenant_of(exchange) if app.has_tenants else None
         try:
@@ -85,7 +85,7 @@ class McpFront(Front):
                 return
             if headers.get("content-type") != "application/json" != media_type(headers):
                 raise Refused(415, "the content type must be application/json")
-            message = jsonrpc.loads(exchange.body, app.config.gateway.max_nesting)
+            message = jsonrpc.loads(exchange.body, app.max_nesting)
             if type(message) is list:
                 await self._batch(exchange, route, tenant, message)
                 return

@@ -1,8 +1,7 @@
-"""The listener: connections, their limits and their timeouts.
+"""One caller's connection: reading its requests, running them in turn, and its timeouts.
 
-A connection has one deadline, whose meaning follows from its state, and one timer sweeps them all.
-So a request costs no timer, and a hang-up is noticed without anyone polling for it. A connection's
-task waits for its next request, which is cheaper than starting another.
+A connection has one deadline, whose meaning follows from its state. A hang-up is noticed without
+anyone polling for it. Its task waits for its next request, which is cheaper than starting another.
 """
 
 from __future__ import annotations
@@ -12,20 +11,18 @@ import contextlib
 import contextvars
 import logging
 import math
-import socket
-import ssl
-from collections.abc import Awaitable
-from typing import Protocol, cast
+from typing import TYPE_CHECKING, cast
 from urllib.parse import urlsplit
 
 import httptools
 
-from seawall._config.gateway import Gateway
 from seawall._gateway.http import headers as header_rules
-from seawall._gateway.http.batch import Batch
 from seawall._gateway.http.exchange import Exchange, Refused
 from seawall._gateway.http.headers import Headers
 from seawall._wire.sse import KEEPALIVE
+
+if TYPE_CHECKING:
+    from seawall._gateway.http.listener import Listener
 
 log = logging.getLogger("seawall.gateway")
 
@@ -35,71 +32,6 @@ _MAX_SURPLUS = 256
 #: After a refusal, input is discarded for this long: closing at once would reset the connection,
 #: and a caller who is still sending would never see the answer.
 _LINGER = 2.0
-
-
-class Handler(Protocol):
-    def handle(self, exchange: Exchange) -> Awaitable[None] | None:
-        """Answer a request, at once or in the awaitable. Either may raise Refused."""
-
-    def refuse(self, exchange: Exchange, refused: Refused) -> None:
-        """Put a refusal into the caller's protocol and send it."""
-
-
-def _finish(exchange: Exchange, data: bytes) -> None:
-    exchange.connection.finish(exchange, data)
-
-
-class Listener:
-    """Serves one socket. `limits` may be replaced at any time.
-
-    Attributes:
-        tasks: Those that are handling a request.
-    """
-
-    def __init__(self, handler: Handler, limits: Gateway) -> None:
-        self.handler = handler
-        self.limits = limits
-        self.loop = asyncio.get_running_loop()
-        self.connections: set[Connection] = set()
-        self.tasks: set[asyncio.Task[None]] = set()
-        self.answers = Batch(_finish)
-        self.buffered = 0
-        self.draining = False
-        self._server: asyncio.Server | None = None
-        self._timer = self.loop.call_later(0, self._sweep)
-
-    async def serve(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
-        self._server = await self.loop.create_server(
-            lambda: Connection(self),
-            sock=sock,
-            backlog=4096,
-            ssl=tls,
-            ssl_handshake_timeout=self.limits.read_timeout if tls else None,
-        )
-
-    def _sweep(self) -> None:
-        limits, now = self.limits, self.loop.time()
-        pause = min(4.0, limits.read_timeout, limits.keepalive, limits.idle_timeout) / 4
-        self._timer = self.loop.call_later(pause, self._sweep)
-        for connection in [each for each in self.connections if each.deadline <= now]:
-            connection.expire()
-
-    def drain(self) -> None:
-        """Accept no more. Each connection closes once its request has been answered."""
-        self.draining = True
-        if self._server is not None:
-            self._server.close()
-
-    def close_idle(self) -> None:
-        for connection in list(self.connections):
-            if connection.idle:
-                connection.transport.close()
-
-    def close(self) -> None:
-        self.drain()
-        self._timer.cancel()
-        for connection in list(self.connections):
-            connection.transport.abort()
 
 
 class Connection(asyncio.Protocol):
