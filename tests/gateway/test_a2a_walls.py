@@ -368,3 +368,25 @@ async def test_a_text_cut_inside_an_emoji_is_no_failure():
         await send(gw)
         peer.intercept = Canned(SendStreamingMessage=[result({"task": done})])
         assert await send(gw) == done
+
+
+async def test_a_caller_never_gets_a_duplicate_key():
+    opening, ids = result({"task": task("WORKING")}), {"taskId": "t", "contextId": "c"}
+    twice = '"TASK_STATE_FAILED", "state": "TASK_STATE_COMPLETED"'
+    update, whole = (
+        result(event).replace('"TASK_STATE_COMPLETED"', twice)
+        for event in (
+            {"statusUpdate": ids | {"status": task("COMPLETED")["status"]}},
+            {"task": task("COMPLETED")},
+        )
+    )
+    async with a2a_peer() as peer, gateway(agent(peer, retry={"attempts": 1})) as gw:
+        await send(gw)
+        ended = result(task("CANCELED"))
+        peer.intercept = Canned(SendStreamingMessage=[opening, update], CancelTask=ended)
+        folded = await post(gw, "SendMessage", message=message())
+        assert ("COMPLETED" in folded.text, "FAILED" in folded.text) == (True, False)
+        assert refusal((await streamed(gw))[-1]) == "invalid_output"
+        for events in ([whole], [opening, whole]):
+            peer.intercept = Canned(SendStreamingMessage=events, CancelTask=ended)
+            assert refusal(await send(gw)) == "invalid_output"

@@ -1,11 +1,14 @@
 """The listener and the upstream client, over real sockets and with no protocol on top."""
 
 import asyncio
+import gc
 import socket
 
 import pytest
 
 from seawall._config.gateway import Gateway
+from seawall._gateway.http.batch import Batch
+from seawall._gateway.http.exchange import Exchange
 from seawall._gateway.http.listener import Listener
 from seawall._gateway.http.upstream import Upstream
 from seawall._policy.faults import Failure, Fault
@@ -17,10 +20,14 @@ class Echo:
     """Answers with the request's body; some paths hang or stream instead."""
 
     def __init__(self):
-        self.seen, self.cancelled, self.sent = [], 0, 0
+        self.seen, self.tasks, self.cancelled, self.sent = [], set(), 0, 0
 
     async def handle(self, exchange):
         self.seen.append(exchange)
+        self.tasks.add(asyncio.current_task())
+        if exchange.path == "/early":
+            exchange.respond(200, {}, b"early")
+            await asyncio.Event().wait()
         try:
             if exchange.path in ("/quiet", "/flood"):
                 exchange.start(200, {"content-type": "text/event-stream"})
@@ -170,6 +177,43 @@ async def test_a_hang_up_cancels_the_handler(listen):
     await eventually(lambda: listener.handler.seen)
     writer.close()
     await eventually(lambda: listener.handler.cancelled and not listener.tasks)
+
+
+async def test_one_task_serves_a_connection_keeps_no_request_and_ends_with_it(listen):
+    listener = await listen()
+    reader, writer = await listener.connect()
+    for body in (b"first of two", b"second of two"):
+        writer.write(post(body))
+        assert await answer(reader) == (200, body)
+    (task,) = listener.handler.tasks
+    listener.handler.seen.clear()
+    assert not [x for x in gc.get_objects() if type(x) is Exchange and b"of two" in x.body]
+    writer.close()
+    await eventually(task.done)
+
+
+async def test_work_that_goes_on_after_its_answer_is_apart_from_the_next_request(listen):
+    listener = await listen()
+    reader, writer = await listener.connect(post(path="/early"))
+    assert await answer(reader) == (200, b"early")
+    (early,) = listener.tasks
+    writer.write(post(b"next") + post(path="/hang"))
+    assert await answer(reader) == (200, b"next")
+    await eventually(lambda: len(listener.handler.seen) == 3)
+    writer.close()
+    await eventually(lambda: listener.handler.cancelled and listener.tasks == {early})
+    assert early.cancel()
+
+
+async def test_a_write_that_fails_does_not_hold_up_the_rest_of_its_batch():
+    written, errors = [], []
+    asyncio.get_running_loop().set_exception_handler(lambda _, context: errors.append(context))
+    batch = Batch(lambda receiver, data: receiver.append(data))
+    for receiver, data in ((written, b"1"), (None, b"2"), (written, b"3")):
+        batch.add(receiver, data)
+    assert not written
+    await eventually(lambda: written == [b"1", b"3"])
+    assert len(errors) == 1
 
 
 async def test_a_silent_stream_gets_keep_alives(listen):

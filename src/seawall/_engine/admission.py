@@ -62,8 +62,11 @@ class Admission:
     def take(self, call: Call, *, wait: bool = True) -> Attempt | Waiter:
         """A slot, or a place in the line, or raises the refusal."""
         now = call.clock()
-        with self.lock:
+        self.lock.acquire()  # Twice as fast as `with`, here and wherever every call passes.
+        try:
             answer = self._decide(call, wait, now)
+        finally:
+            self.lock.release()
         if self.router.changes:
             self.announce()
         if isinstance(answer, Failure):
@@ -73,7 +76,7 @@ class Admission:
     def take_if_free(self, attempt: Attempt, request: Request, now: float) -> Peer | None:
         """Seat an attempt that has no tenant and no lender, if that needs no waiting."""
         router = self.router
-        self.lock.acquire()  # Twice as fast as `with`, here and in `finish_plainly`.
+        self.lock.acquire()
         try:
             peer = None if self.shut else router.pick(request, now)
             if peer is None:
@@ -240,7 +243,8 @@ class Admission:
 
     def finish(self, attempt: Attempt, failure: Failure | None, value: object = None) -> None:
         now = attempt.call.clock()
-        with self.lock:
+        self.lock.acquire()
+        try:
             if attempt.finished:
                 return
             attempt.finished = True
@@ -252,6 +256,8 @@ class Admission:
                 attempt.abandoned = True
                 self.counters.abandoned += 1
                 self.counters.abandoned_total += 1
+        finally:
+            self.lock.release()
         if callbacks or self.router.changes:
             self._after(callbacks)
         if failure is not None and attempt.call.marks is not None:

@@ -25,6 +25,11 @@ class Owner:
     peer: str
 
 
+def _key(tenant: str | None, kind: str, id_: str) -> str:
+    """Text, because each tuple that stays brings the collector's next pause nearer."""
+    return f"{kind} {id_}" if tenant is None else f"{kind}@{len(tenant)} {tenant}{id_}"
+
+
 class Affinity:
     """Entries belong to a tenant: another tenant that presents the same id finds nothing.
 
@@ -34,19 +39,18 @@ class Affinity:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._owners: OrderedDict[Name, Owner] = OrderedDict()
+        self._owners: OrderedDict[str, Owner] = OrderedDict()
         self.shared: SharedOwners | None = None
 
     def remember(
         self, tenant: str | None, kind: str, id_: str, owner: Owner, *, share: bool = True
     ) -> None:
-        """`kind` is, say, "task" or "session". Without `share` it stays out of the store."""
+        """`kind` is a word: "task" or "session". Without `share` it stays out of the store."""
         if not 0 < len(id_) <= MAX_ID_LENGTH:
             return
-        name = (tenant, kind, id_)
-        before = self._keep(name, owner)
+        before = self._keep(_key(tenant, kind, id_), owner)
         if share and self.shared is not None and before != owner:
-            self.shared.write(name, owner)
+            self.shared.write((tenant, kind, id_), owner)
 
     async def stored(self) -> None:
         """Wait until other processes can find what has been remembered, or the store has failed."""
@@ -54,34 +58,37 @@ class Affinity:
             await self.shared.written()
 
     async def owner(self, tenant: str | None, kind: str, id_: str) -> Owner | None:
-        name = (tenant, kind, id_)
+        key = _key(tenant, kind, id_)
         with self._lock:
-            if (found := self._owners.get(name)) is not None:
-                self._owners.move_to_end(name)
+            if (found := self._owners.get(key)) is not None:
+                self._owners.move_to_end(key)
                 return found
         if self.shared is None or not 0 < len(id_) <= MAX_ID_LENGTH:
             return None
-        found = await self.shared.read(name)
-        if (meanwhile := self._owners.get(name)) is not None:
+        found = await self.shared.read((tenant, kind, id_))
+        if (meanwhile := self._owners.get(key)) is not None:
             return meanwhile
         if found is not None:
-            self._keep(name, found)
+            self._keep(key, found)
         return found
 
     def forget(self, tenant: str | None, kind: str, id_: str) -> None:
         with self._lock:
-            self._owners.pop((tenant, kind, id_), None)
+            self._owners.pop(_key(tenant, kind, id_), None)
         if self.shared is not None:
             self.shared.write((tenant, kind, id_), None)
 
-    def _keep(self, name: Name, owner: Owner) -> Owner | None:
+    def _keep(self, key: str, owner: Owner) -> Owner | None:
         """Returns the owner that it replaces."""
         owners = self._owners
-        with self._lock:
-            before = owners.get(name)
-            owners[name] = owner
+        self._lock.acquire()
+        try:
+            before = owners.get(key)
+            owners[key] = owner
             if before is not None:
-                owners.move_to_end(name)
+                owners.move_to_end(key)
             elif len(owners) > MAX_ENTRIES:
                 owners.popitem(False)
             return before
+        finally:
+            self._lock.release()

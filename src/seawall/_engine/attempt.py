@@ -61,7 +61,8 @@ class Attempt:
 
     @property
     def remaining(self) -> float:
-        return max(0.0, self.cut_at - self.call.clock())
+        left = self.cut_at - self.call.clock()
+        return left if left > 0 else 0.0
 
     @property
     def deadline_inside(self) -> float:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -18,16 +17,17 @@ if TYPE_CHECKING:
 def inherit(call: Call) -> None:
     """Set the call's deadline from its budget and from the call that it is nested in."""
     budget, parent, now = call.budget, call.parent, call.clock()
-    limit = math.inf if parent is None else parent.deadline_inside
-    if parent is not None and parent.call.partition is call.partition:
+    if parent is None:
+        call.deadline = budget.less_reserve(budget.deadline, now)
+    elif parent.call.partition is call.partition:
         # A second wrapper is no hop: it keeps no reserve, and the outer one's word on safety holds.
-        call.deadline = min(limit, budget.less_reserve(budget.deadline, now))
+        call.deadline = min(parent.deadline_inside, budget.less_reserve(budget.deadline, now))
         if call.options.idempotent is None and parent.call.options.idempotent is not None:
             call.idempotent = parent.call.idempotent
         if call.options.key is None and only_wraps(parent.call):
             call.share_key_with(parent.call)
     else:
-        call.deadline = budget.less_reserve(min(limit, budget.deadline), now)
+        call.deadline = budget.less_reserve(min(parent.deadline_inside, budget.deadline), now)
 
 
 def check_time(call: Call) -> None:

@@ -92,9 +92,9 @@ class Budget:
         if limits.fanout is not None:
             fanout = limits.fanout if fanout is None else min(fanout, limits.fanout)
             delegations = Allowance(limits.fanout, delegations)
-        seconds = math.inf if limits.seconds is None else limits.seconds
+        deadline = math.inf if limits.seconds is None else now + limits.seconds
         return Budget(
-            min(self.deadline, now + seconds),
+            deadline if deadline < self.deadline else self.deadline,
             depth,
             fanout,
             delegations,
@@ -124,7 +124,7 @@ class Budget:
     def for_child(self) -> Budget:
         """The budget of the node that a delegation starts."""
         delegations = None if self.fanout is None else Allowance(self.fanout)
-        depth = max(0, self.depth - 1)
+        depth = self.depth - 1 if self.depth > 0 else 0
         return Budget(
             self.deadline, depth, self.fanout, delegations, self.retries, self.reserve, self.run
         )

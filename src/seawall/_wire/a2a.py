@@ -68,13 +68,19 @@ def state_of(spelling: object) -> State:
     return State.UNSPECIFIED
 
 
+def state_in(holder: _Json) -> State:
+    """That of a task or a status update."""
+    status = holder.get("status")
+    spelling = status.get("state") if isinstance(status, dict) else None
+    return (type(spelling) is str and _STATES.get(spelling)) or state_of(spelling)
+
+
 def failure_of_task(task: _Json) -> Failure | None:
     """The failure in a task or a status update. None while it runs, and once it has completed.
 
     A CANCELED is blamed on the peer, so do not pass one that was asked for.
     """
-    status = _object(task.get("status"))
-    state = state_of(status.get("state"))
+    status, state = _object(task.get("status")), state_in(task)
     if state.fault is None:
         return None
     code = None

@@ -36,7 +36,12 @@ class Malformed(ValueError):
 
 
 def loads(
-    data: bytes, max_nesting: int | None = None, *, exact: bool = True, mend: bool = False
+    data: bytes,
+    max_nesting: int | None = None,
+    *,
+    exact: bool = True,
+    mend: bool = False,
+    relayed: bool = True,
 ) -> Any:
     """Parse UTF-8 JSON with no duplicate keys, NaN or lone surrogates. Raises Malformed.
 
@@ -45,6 +50,9 @@ def loads(
 
     With `mend`, which is for a peer's answers, a lone surrogate is read as U+FFFD. JavaScript
     writes one whenever it cuts a text inside an emoji.
+
+    If `data` will not be `relayed` as it is, no other parser reads it, so of duplicate keys the
+    last counts. Looking for them is a third of the cost.
     """
     try:
         if max_nesting is not None and data.count(b"{") + data.count(b"[") > max_nesting:
@@ -53,7 +61,7 @@ def loads(
             data,
             allow_inf_nan=False,
             cache_mode="keys",
-            catch_duplicate_keys=True,
+            catch_duplicate_keys=relayed,
             float_mode="lossless-float" if exact else "float",
         )
     except Violation:
@@ -63,7 +71,7 @@ def loads(
         if str(error).startswith("Detected duplicate key"):
             raise Malformed(INVALID_REQUEST, "the JSON has a duplicate key") from None
         if mend and (mended := _mended(data)) is not None:
-            return loads(mended, exact=exact)
+            return loads(mended, exact=exact, relayed=relayed)
         raise Malformed(PARSE_ERROR, f"the body is not valid JSON: {error}") from None
 
 
@@ -136,7 +144,7 @@ def check(message: Any) -> Json:
         if "result" in message or "error" in message:
             raise Malformed(INVALID_REQUEST, "a request cannot have 'result' or 'error'", id)
         params = message.get("params")
-        if params is not None and not isinstance(params, dict | list):
+        if params is not None and not isinstance(params, (dict, list)):
             raise Malformed(INVALID_PARAMS, "'params' must be an object or a list", id)
     elif message.get("error") is None:  # some servers write the member that they don't use as null
         if "result" not in message:

@@ -48,9 +48,9 @@ def unwrap(result: Any) -> tuple[str, Json]:
     return "", {}
 
 
-def parse(data: bytes, exact: bool) -> Any:
+def parse(data: bytes, exact: bool, relayed: bool = True) -> Any:
     try:
-        return jsonrpc.loads(data, exact=exact, mend=True)
+        return jsonrpc.loads(data, exact=exact, mend=True, relayed=relayed)
     except Malformed:
         raise invalid("the answer is not strict JSON") from None
 
@@ -130,7 +130,7 @@ class Answer(Lazy):
     def hide_budget(self, ask: Ask, task: Json) -> None:
         """A task's history repeats the message. Leave out a budget that the caller never wrote."""
         history = task.get("history")
-        if BUDGET_KEY in (ask.message.get("metadata") or ()) or not isinstance(history, list):
+        if BUDGET_KEY in ask.metadata or not isinstance(history, list):
             return
         for message in history:
             metadata = message.get("metadata") if isinstance(message, dict) else None

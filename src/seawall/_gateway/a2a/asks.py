@@ -6,6 +6,7 @@ from enum import Enum
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode
 
+from seawall._engine.call import Lazy
 from seawall._gateway.front import Route
 from seawall._gateway.http.exchange import Exchange, Refused
 from seawall._wire import jsonrpc
@@ -78,16 +79,18 @@ _MESSAGE = Spelling(
 )
 _CONFIGURATION = Spelling("returnImmediately", "blocking", "historyLength", snake=True)
 _MAX_QUERY_FIELDS = 100
+_EMPTY: Json = {}
 
 
-class Ask:
-    """One request. Reading it raises `Malformed` or `Refused`.
+class Ask(Lazy):
+    """One request, whose objects nobody may change. Reading it raises `Malformed` or `Refused`.
 
     Attributes:
         rest: The HTTP+JSON path below the agent's URL, or "" for JSON-RPC.
         legacy: Whether it is in version 0.3.
         blocks: Whether it is a send whose answer waits for the task to stop.
         params: The JSON-RPC params, or the HTTP+JSON body; for a list, the query.
+        metadata: That of a send's `message`.
         task_id: The task that it is about, also for a follow-up message.
     """
 
@@ -100,6 +103,7 @@ class Ask:
         "id",
         "legacy",
         "message",
+        "metadata",
         "op",
         "params",
         "rest",
@@ -118,10 +122,7 @@ class Ask:
         self.legacy = self.blocks = False
         self.task_id: str | None = None
         self._prefix = ""
-        self.envelope: Json = {}
-        self.params: Json = {}
-        self.message: Json = {}
-        self.configuration: Json = {}
+        self.envelope = self.params = self.message = self.metadata = self.configuration = _EMPTY
 
     def read(self, max_nesting: int) -> None:
         if self.rest:
@@ -198,10 +199,10 @@ class Ask:
             self.task_id = _text(message, "taskId")
         if "contextId" in message:
             _text(message, "contextId")
-        _object(message, "metadata")
+        self.metadata = _object(message, "metadata")
 
-    def input(self) -> Any:
-        """With numbers as Python's own, so that it has the same fingerprint as in the library."""
+    def make(self) -> Any:
+        """A send's input. Its numbers are Python's own, for the same fingerprint as the library."""
         return jsonrpc.loads(jsonrpc.dumps(input_of(self.message)), exact=False)
 
     def request(self, op: Op, params: Json) -> tuple[str, str, str, bytes]:

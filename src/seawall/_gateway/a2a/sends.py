@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 
 from seawall._engine import blame, path
-from seawall._engine.call import Call, Lazy, Options
+from seawall._engine.call import Call, Options
 from seawall._engine.context import current_attempt
 from seawall._gateway.a2a.agents import Agent
 from seawall._gateway.a2a.answers import Answer
@@ -37,15 +37,17 @@ def tag_for(ask: Ask, agent: Agent) -> Fallback | None:
 async def send(owners: Owners, ask: Ask) -> None:
     """Answer a send, or raise the `Failure` to answer it with."""
     app, message = owners.app, ask.message
-    scope = app.scope(ask.route, ask.tenant, message.get("metadata"))
+    scope = app.scope(ask.route, ask.tenant, ask.metadata)
     partition, peer, tag = ask.route.partition, None, None
     is_fresh = not (ask.task_id or "contextId" in message or "referenceTaskIds" in message)
     if not is_fresh and (agent := await owners.of_message(ask)) is not None:
         owner, tag = agent.link.owner, tag_for(ask, agent)
         partition, peer = app.core.partition(owner.dependency), owner.peer
     blocking = ask.blocks
-    key = _key_of(ask) if blocking and "metadata" in message else None
-    options = Options(key=key, input=Lazy(ask.input), peer=peer, front=True, streaming=not blocking)
+    key = _key_of(ask) if blocking and IDEMPOTENCY_KEY in ask.metadata else None
+    options = Options()  # Keywords would cost twice as much.
+    options.key, options.input, options.peer = key, ask, peer
+    options.front, options.streaming = True, not blocking
     if ask.task_id is not None:  # Its task has ended or been cancelled by the time it has failed.
         options.idempotent = False
     work = _begin if not blocking else _block if key is None else _block_shared
@@ -68,8 +70,7 @@ async def send(owners: Owners, ask: Ask) -> None:
 
 def _key_of(ask: Ask) -> str | None:
     """The caller's key. One that a Seawall client made up for its own retries does not count."""
-    metadata = ask.message["metadata"] or {}
-    key = None if metadata.get(OWN_KEY) is True else metadata.get(IDEMPOTENCY_KEY)
+    key = None if ask.metadata.get(OWN_KEY) is True else ask.metadata[IDEMPOTENCY_KEY]
     if key is not None and not (isinstance(key, str) and 0 < len(key) <= _MAX_KEY_LENGTH):
         raise Malformed(INVALID_PARAMS, f"{IDEMPOTENCY_KEY} is 1 to {_MAX_KEY_LENGTH} characters")
     return key

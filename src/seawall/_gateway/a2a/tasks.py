@@ -24,7 +24,7 @@ from seawall._gateway.http.upstream import Reply
 from seawall._gateway.replies import Events
 from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Executed
-from seawall._wire.a2a import State, failure_of_task, state_of
+from seawall._wire.a2a import State, failure_of_task, state_in
 from seawall._wire.budget import BUDGET_KEY, write_budget
 from seawall._wire.jsonrpc import Json
 
@@ -39,11 +39,6 @@ _MISSES_WAITING, _MISSES_TOLD = 3, 12
 _LAST_WORD = 0.25
 _NO_STREAMS = ("UNSUPPORTED_OPERATION", "METHOD_NOT_FOUND")
 _SUBMITTED, _FAILED = State.SUBMITTED, State.FAILED
-
-
-def _state_in(holder: Json) -> State:
-    status = holder.get("status")
-    return state_of(status.get("state") if isinstance(status, dict) else None)
 
 
 def _is_over(reply: Reply) -> bool:
@@ -93,7 +88,7 @@ class Run:
         passed = write_budget(budget.seconds, budget.depth, budget.fanout, budget.retries)
         params = ask.params.copy()
         params["message"] = message = ask.message.copy()
-        message["metadata"] = (message.get("metadata") or {}) | {BUDGET_KEY: passed}
+        message["metadata"] = ask.metadata | {BUDGET_KEY: passed}
         converts = blocking and ask.task_id is None  # a follow-up's task is known already
         try:
             if converts and card.streams:
@@ -162,17 +157,19 @@ class Run:
                     raise Failure(Fault.TRANSIENT, "the stream ended before it had a task")
                 return
             for event in events:
-                if not event.data:
+                if not (data := event.data):
                     continue
-                heard, whole = True, parse(event.data, exact)
-                is_object = type(whole) is dict
-                result = (whole if self.ask.rest else whole.get("result")) if is_object else None
-                kind, body = unwrap(result)
-                # Most events are updates that nobody relays, and those need no `Answer`.
-                if self._relays or not kind or "error" in whole or not self._update(kind, body):
-                    answer = Answer(self.ask, whole, event.data)
-                    answer.event = event
-                    self._take(answer, kind, body)
+                heard = True
+                if self._accepted and not self._relays:
+                    # Most likely an update to fold, whose bytes go no further and need no `Answer`.
+                    whole = parse(data, exact, False)
+                    if type(whole) is dict and "error" not in whole:
+                        kind, body = unwrap(whole if self.ask.rest else whole.get("result"))
+                        if self._update(kind, body):
+                            continue
+                answer = Answer(self.ask, parse(data, exact), data)
+                answer.event = event
+                self._take(answer, *unwrap(answer.result))
 
     async def _subscribe(self) -> None:
         """Polling takes over if this fails, as it does when the task has already ended."""
@@ -243,7 +240,7 @@ class Run:
 
     def saw(self, task: Json) -> None:
         """A caller has been given the task. If it has stopped, do not wait for the next poll."""
-        if self._nudge is not None and not self._nudge.done() and not _state_in(task).running:
+        if self._nudge is not None and not self._nudge.done() and not state_in(task).running:
             self._nudge.set_result(None)
 
     def _take(self, answer: Answer, kind: str, body: Json) -> None:
@@ -296,7 +293,7 @@ class Run:
             self.answers.append(answer)
 
     def _note(self, holder: Json, id_key: str | None) -> None:
-        self._status, self.state = holder, _state_in(holder)
+        self._status, self.state = holder, state_in(holder)
         if not self._accepted:
             self._accept(holder, id_key and holder.get(id_key))
 

@@ -139,6 +139,9 @@ class _Link(asyncio.Protocol):
         self.paused = False
         self._lines = header_rules.Lines()
         self.on_header = self._lines.add
+        #: The body that the parser finds in one read. A stream has a piece for each event.
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._unparsed = 0
 
@@ -177,8 +180,11 @@ class _Link(asyncio.Protocol):
         except (httptools.HttpParserError, httptools.HttpParserUpgrade) as error:
             cause = error.__context__
             self.fail(cause if isinstance(cause, Failure) else _malformed("the reply is not HTTP"))
-            reply.wake()
-            return
+        if pieces := self._pieces:
+            reply.parts.append(body := b"".join(pieces))
+            reply.size += len(body)
+            pieces.clear()
+            self._unparsed = 0
         if self._unparsed > _MAX_HEAD:
             self.fail(_malformed(f"the reply's headers are over {_MAX_HEAD} bytes"))
         elif reply.size > _HIGH_WATER and self.reply is reply and not self.paused:
@@ -201,13 +207,6 @@ class _Link(asyncio.Protocol):
             self.reply.status, self.reply.headers = status, headers
             kind = headers.get("content-type", "") if status == 200 else ""
             self.reply.is_stream = kind.lower().startswith("text/event-stream")
-
-    def on_body(self, part: bytes) -> None:
-        reply = self.reply
-        assert reply is not None
-        self._unparsed = 0
-        reply.parts.append(part)
-        reply.size += len(part)
 
     def on_message_complete(self) -> None:
         reply = self.reply
