@@ -94,6 +94,7 @@ BAD = {
     "other coding": (CHUNKED.replace(b"chunked", b"gzip, chunked"), 501, b"chunked"),
     "bare newline": (post(extra="a: b\nc: d\r\n"), 400, b"HTTP"),
     "not http": (b"\x16\x03\x01\x02\x00", 400, b"HTTP"),
+    "no target": (b"CONNECT  \r\nhost: x\r\n\r\n", 405, b"tunnels"),
     "tunnel": (b"CONNECT x:1 HTTP/1.1\r\nhost: x\r\n\r\n", 405, b"tunnels"),
 }
 

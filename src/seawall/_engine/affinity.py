@@ -45,7 +45,7 @@ class Affinity:
     def remember(
         self, tenant: str | None, kind: str, id_: str, owner: Owner, *, share: bool = True
     ) -> None:
-        """`kind` is a word: "task" or "session". Without `share` it stays out of the store."""
+        """`kind` is, say, "task", with no space or "@". Only with `share` is it stored."""
         if not 0 < len(id_) <= MAX_ID_LENGTH:
             return
         before = self._keep(_key(tenant, kind, id_), owner)

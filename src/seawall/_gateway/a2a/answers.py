@@ -48,7 +48,7 @@ def unwrap(result: Any) -> tuple[str, Json]:
     return "", {}
 
 
-def parse(data: bytes, exact: bool, relayed: bool = True) -> Any:
+def parse(data: bytes, exact: bool, *, relayed: bool = True) -> Any:
     try:
         return jsonrpc.loads(data, exact=exact, mend=True, relayed=relayed)
     except Malformed:

@@ -162,7 +162,7 @@ class Run:
                 heard = True
                 if self._accepted and not self._relays:
                     # Most likely an update to fold, whose bytes go no further and need no `Answer`.
-                    whole = parse(data, exact, False)
+                    whole = parse(data, exact, relayed=False)
                     if type(whole) is dict and "error" not in whole:
                         kind, body = unwrap(whole if self.ask.rest else whole.get("result"))
                         if self._update(kind, body):
@@ -293,6 +293,7 @@ class Run:
             self.answers.append(answer)
 
     def _note(self, holder: Json, id_key: str | None) -> None:
+        """With no `id_key`, the task keeps the id that it is known by."""
         self._status, self.state = holder, state_in(holder)
         if not self._accepted:
             self._accept(holder, id_key and holder.get(id_key))

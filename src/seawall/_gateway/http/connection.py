@@ -162,7 +162,7 @@ class Connection(asyncio.Protocol):
         headers = self._lines.take()
         modern = parser.get_http_version() == "1.1"
         target = self._target.decode("latin-1")
-        if target[0] != "/":
+        if target[:1] != "/":
             target = _origin_form(target, headers)
         exchange = Exchange(self, parser.get_method().decode(), target, headers, modern)
         exchange.keep_alive = modern and parser.should_keep_alive()
@@ -258,7 +258,10 @@ class Connection(asyncio.Protocol):
         listener.tasks.add(task)
 
     async def _serve(self, exchange: Exchange) -> None:
-        """Handle this request, and those that come while the task has nothing else to do."""
+        """Handle this request, and those that come while the task has nothing else to do.
+
+        They share its context and may be different tenants', so a handler resets what it sets.
+        """
         listener, task = self.listener, asyncio.current_task()
         assert task is not None
         while True:
@@ -278,6 +281,7 @@ class Connection(asyncio.Protocol):
                 listener.tasks.discard(task)
                 if not exchange.ended:
                     exchange.abort()
+            # One spare is enough, and a cancel that was swallowed must not reach the next request.
             if self._spare is not None or task.cancelling() or self.transport.is_closing():
                 return
             del exchange  # An idle connection must not keep a body.
