@@ -35,7 +35,7 @@ class App:
         self.core = core
         self.stopping = False
         self._fronts = {name: front(self) for name, front in FRONTS.items()}
-        self._routes: dict[tuple[str, str], Route] = {}
+        self._routes: dict[str, Route] = {}
         self._take(core.config)
 
     def reload(self, config: Config) -> None:
@@ -52,23 +52,21 @@ class App:
         self.links = Links(config, identifier.headers)
         self.config, self.door = config, Door(config.gateway)
         self.max_nesting = config.gateway.max_nesting
-        routes: dict[tuple[str, str], Route] = {}
+        routes: dict[str, Route] = {}
         for name, settings in config.dependency.items():
             # The others are walls for some of another route's tools, or servers on stdio.
             if settings.protocol and settings.server is None and settings.command is None:
-                key = settings.protocol, name
-                path = f"/{settings.protocol}/{quote(name, safe='')}"
+                path = _path_of(settings.protocol, name)
                 front, partition = self._fronts[settings.protocol], self.core.partition(name)
-                routes[key] = self._routes.get(key) or Route(front, partition, path)
-                routes[key].configure(settings)
+                routes[path] = self._routes.get(path) or Route(front, partition, path)
+                routes[path].configure(settings)
         self._routes = routes
-        self._by_path = {route.path: route for route in routes.values()}
         for front in self._fronts.values():
             front.reloaded()
 
     @property
     def paths(self) -> list[str]:
-        return list(self._by_path)
+        return list(self._routes)
 
     async def tenant_of(self, exchange: Exchange) -> str | None:
         """Who is calling, or None where there are no tenants. Raises `Refused`."""
@@ -93,10 +91,10 @@ class App:
     def handle(self, exchange: Exchange) -> Awaitable[None] | None:
         if not self.door.admit(exchange):
             return None
-        if (route := self._by_path.get(exchange.path)) is not None:
+        if (route := self._routes.get(exchange.path)) is not None:
             return route.front.handle(exchange, route, "")
         protocol, name, rest = _split(exchange.path)
-        route = self._routes.get((protocol, unquote(name) if "%" in name else name))
+        route = self._routes.get(_path_of(protocol, unquote(name)))
         if route is None:
             raise Refused(404, "no such route: use /a2a/<dependency> or /mcp/<dependency>")
         return route.front.handle(exchange, route, rest)
@@ -118,6 +116,10 @@ class App:
 def rehearse(config: Config) -> App:
     """An app that will never serve. Making it raises whatever making a real one would."""
     return App(Core(config, passive=True))
+
+
+def _path_of(protocol: str, name: str) -> str:
+    return f"/{protocol}/{quote(name, safe='')}"
 
 
 def _split(path: str) -> tuple[str, str, str]:

@@ -71,8 +71,7 @@ def state_of(spelling: object) -> State:
 def state_in(holder: _Json) -> State:
     """That of a task or a status update."""
     status = holder.get("status")
-    spelling = status.get("state") if isinstance(status, dict) else None
-    return (type(spelling) is str and _STATES.get(spelling)) or state_of(spelling)
+    return state_of(status.get("state") if isinstance(status, dict) else None)
 
 
 def failure_of_task(task: _Json) -> Failure | None:

@@ -135,7 +135,7 @@ class Ask(Lazy):
     def _read_rpc(self, max_nesting: int) -> None:
         if self.exchange.method != "POST":
             raise Refused(405, "JSON-RPC requests are POSTed", {"allow": "POST"})
-        self.envelope = envelope = jsonrpc.check(jsonrpc.loads(self.exchange.body, max_nesting))
+        self.envelope = envelope = jsonrpc.read(self.exchange.body, max_nesting)
         self.id = envelope.get("id")
         if "method" not in envelope or "id" not in envelope:
             raise Malformed(INVALID_REQUEST, "an A2A request has a 'method' and an 'id'")

@@ -115,14 +115,12 @@ class Run:
     async def _first(self) -> None:
         reply = self._reply
         assert reply is not None
-        while not reply.status:
-            await reply.more()
+        await reply.head()
         self.headers = reply.headers
         if self.events is None and reply.is_stream:
             self.events = Events(reply, meter_for(self.contract))
         if self.events is None:
-            answer = await self.agent.read(self.ask, reply, self.contract)
-            self._take(answer, *unwrap(answer.result))
+            self._take(await self.agent.read(self.ask, reply, self.contract))
         while self.events is not None and not self._accepted:
             await self._read_events()
         if not self._accepted:
@@ -169,7 +167,7 @@ class Run:
                             continue
                 answer = Answer(self.ask, parse(data, exact), data)
                 answer.event = event
-                self._take(answer, *unwrap(answer.result))
+                self._take(answer)
 
     async def _subscribe(self) -> None:
         """Polling takes over if this fails, as it does when the task has already ended."""
@@ -222,7 +220,7 @@ class Run:
             raise invalid("the answer to GetTask is not a task")
         self.answer, self._fold, self._changed = answer, Fold(task), True
         answer.hide_budget(self.ask, task)
-        self._note(task, "id")
+        self._note(task, task.get("id"))
         if self._relays and not self.state.running:
             self._catch_up(task)
 
@@ -243,19 +241,20 @@ class Run:
         if self._nudge is not None and not self._nudge.done() and not state_in(task).running:
             self._nudge.set_result(None)
 
-    def _take(self, answer: Answer, kind: str, body: Json) -> None:
+    def _take(self, answer: Answer) -> None:
         if (answer.error is not None or answer.status >= 300) and (failure := answer.failure()):
             if self._accepted:
                 failure.executed = Executed.UNKNOWN
             else:
                 self.state = State.REJECTED
             raise self._own(failure)
+        kind, body = unwrap(answer.result)
         if kind == "task":
             resumes = self._relays and self.task_id and not self._accepted
             self.answer, self._changed = answer, False
             answer.hide_budget(self.ask, body)
             self._fold = Fold(body) if self._keeps_task() else None
-            self._note(body, "id")
+            self._note(body, body.get("id"))
             if resumes and self.events and self.state.fault is Fault.INTERRUPTED:
                 self.state = State.WORKING  # that was the task as the follow-up found it
         elif kind == "message" and not self._accepted:
@@ -277,7 +276,7 @@ class Run:
         if kind == "statusUpdate":
             if self._fold is not None:
                 self._fold.status(body)
-            self._note(body, "taskId")
+            self._note(body, body.get("taskId"))
         elif kind == "artifactUpdate":
             if self._fold is not None:
                 self._fold.artifact(body)
@@ -292,11 +291,10 @@ class Run:
         if answer.check(self._check):
             self.answers.append(answer)
 
-    def _note(self, holder: Json, id_key: str | None) -> None:
-        """With no `id_key`, the task keeps the id that it is known by."""
+    def _note(self, holder: Json, task_id: object) -> None:
         self._status, self.state = holder, state_in(holder)
         if not self._accepted:
-            self._accept(holder, id_key and holder.get(id_key))
+            self._accept(holder, task_id)
 
     def _accept(self, body: Json, task_id: object) -> None:
         self._accepted = True
@@ -434,6 +432,6 @@ class Run:
                 failure, (kind, task) = answer.failure(), unwrap(answer.result)
                 heard = failure is None or not failure.fault.retried
                 if kind == "task":
-                    self._note(task, None)
+                    self._note(task, self.task_id)
             if self.state.running:
                 await self._poll()
