@@ -86,6 +86,7 @@ BAD = {
     "declared body": (post(b"x" * 3_000_000), 413, b"max_body"),
     "chunked body": (CHUNKED + b"800\r\n" + b"x" * 2048 + b"\r\n", 413, b"max_body"),
     "many headers": (post(extra="a: b\r\n" * 500), 431, b"max_headers"),
+    "padded header": (post(extra=f"a: b{' ' * 5000}\r\n"), 431, b"max_headers"),
     "endless header": (b"GET / HTTP/1.1\r\na: " + b"b" * 5000, 431, b"max_headers"),
     "endless target": (b"GET /" + b"a" * 5000, 431, b"max_headers"),
     "trailers": (CHUNKED + b"0\r\n" + b"a: b\r\n" * 500 + b"\r\n", 431, b"max_headers"),

@@ -79,27 +79,31 @@ _USUAL = {
 class Lines:
     """Collects header lines from the parser, which has refused control characters."""
 
-    __slots__ = ("_repeats", "first")
+    __slots__ = ("_padding", "_repeats", "first")
 
     def __init__(self) -> None:
         #: The first value of each name.
         self.first: Headers = {}
         self._repeats: list[tuple[str, str]] = []
+        #: Bytes stripped from the ends of values, which still count towards `size`.
+        self._padding = 0
 
     def add(self, name: bytes, value: bytes) -> None:
         key = _USUAL.get(name) or name.lower().decode()
+        if (stripped := value.rstrip()) is not value:
+            self._padding += len(value) - len(stripped)
         if key in self.first:
-            self._repeats.append((key, value.rstrip().decode("latin-1")))
+            self._repeats.append((key, stripped.decode("latin-1")))
         else:
-            self.first[key] = value.rstrip().decode("latin-1")
+            self.first[key] = stripped.decode("latin-1")
 
     def size(self) -> int:
         lines = (*self.first.items(), *self._repeats)
-        return sum([len(name) + len(value) + 4 for name, value in lines])
+        return self._padding + sum([len(name) + len(value) + 4 for name, value in lines])
 
     def take(self) -> Headers:
         """Empty it into a dict."""
-        headers, self.first = self.first, {}
+        headers, self.first, self._padding = self.first, {}, 0
         if self._repeats:
             grouped = {name: [value] for name, value in headers.items()}
             for name, value in self._repeats:
