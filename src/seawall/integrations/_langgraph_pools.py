@@ -23,7 +23,7 @@ def make_room(config: Mapping[str, Any]) -> None:
     if config.get("max_concurrency") is not None:
         return
     for find in (_pool_of_the_node, _pool_of_the_graph):
-        # RuntimeError: the pool has shut down, or the process can start no more threads.
+        # RuntimeError: the process can start no more threads.
         with suppress(AttributeError, LookupError, TypeError, RuntimeError):
             if isinstance(pool := find(config), ContextThreadPoolExecutor):
                 _widen(pool)
@@ -40,8 +40,19 @@ def _pool_of_the_graph(config: Mapping[str, Any]) -> object:
 
 
 def _widen(pool: ContextThreadPoolExecutor) -> None:
-    if pool._max_workers < MAX_CALLS_IN_A_TURN:
+    """Start a thread for each job that waits, so that a later job starts its own.
+
+    Submitting empty jobs would start threads too. But a pool counts every job that ends as an idle
+    thread, even if that thread takes up another, and starts none for a new job while it counts one.
+    """
+    if pool._max_workers >= MAX_CALLS_IN_A_TURN:
+        return
+    with pool._shutdown_lock:  # `submit` holds it too, and LangGraph may be in mid-turn.
+        if pool._shutdown:
+            return
         pool._max_workers = MAX_CALLS_IN_A_TURN
-        # A pool starts a thread only when it is given a job, and each takes the oldest one.
-        for _ in range(min(pool._work_queue.qsize(), MAX_CALLS_IN_A_TURN)):
-            pool.submit(int)
+        waiting = pool._work_queue.qsize()
+        while pool._idle_semaphore.acquire(blocking=False):
+            pass
+        for _ in range(min(waiting, MAX_CALLS_IN_A_TURN)):
+            pool._adjust_thread_count()
