@@ -1,3 +1,4 @@
+import contextvars
 import json
 import threading
 
@@ -7,6 +8,7 @@ from langchain.agents.middleware import HumanInTheLoopMiddleware, wrap_tool_call
 from langchain.tools import ToolRuntime
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import ContextThreadPoolExecutor
 from langchain_core.tools import BaseTool, ToolException, tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -186,6 +188,39 @@ def test_under_invoke_the_last_call_of_a_turn_waits_only_if_the_user_says_so(wal
     results = [message.content for message in run(wall, [search, fast], calls, config)]
     assert results[-1] == "quick"
     assert set(results[:-1]) == {"overtaken"} if not limit else "first" in results
+
+
+def test_a_call_runs_once_when_other_middleware_moves_it_to_a_thread(walls):
+    @wrap_tool_call
+    def on_a_thread(request, handler):
+        replies = []
+        thread = threading.Thread(
+            target=contextvars.copy_context().run, args=(lambda: replies.append(handler(request)),)
+        )
+        thread.start()
+        thread.join()
+        return replies[-1]
+
+    def pay() -> str:
+        return "paid"
+
+    wall = walls(pay={})
+    langchain_agent(wall, [pay], [[("pay", {})]], {}, middleware=[on_a_thread]).invoke(GO)
+    assert wall.status()["pay"].outcomes["ok"] == 1
+
+
+def test_the_pool_of_other_middleware_keeps_its_size(walls):
+    @wrap_tool_call
+    def in_a_pool(request, handler):
+        return pool.submit(handler, request).result()
+
+    def search() -> str:
+        return "found"
+
+    with ContextThreadPoolExecutor(1) as pool:
+        turn = [("search", {})] * 3
+        langchain_agent(walls(), [search], [turn], {}, middleware=[in_a_pool]).invoke(GO)
+        assert pool._max_workers == 1
 
 
 async def test_a_tool_may_still_word_its_own_validation_errors(walls, invoke):

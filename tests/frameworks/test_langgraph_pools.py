@@ -6,18 +6,18 @@ from concurrent.futures import wait
 import pytest
 from langchain_core.runnables.config import ContextThreadPoolExecutor
 
-from seawall.integrations._langgraph_pools import make_room
+from seawall.integrations._langgraph_pools import _widen
 
 
 @pytest.mark.parametrize("finished", [0, 3], ids=["new pool", "used pool"])
 @pytest.mark.parametrize("queued", [0, 1, 5])
 def test_calls_submitted_before_and_after_the_widening_all_get_a_thread(finished, queued):
-    go, widened, released = threading.Event(), threading.Event(), threading.Event()
+    ahead, go, widened, released = (threading.Event() for _ in range(4))
     started = threading.Semaphore(0)
 
     def hook():
         go.wait()
-        make_room({})
+        _widen(pool)
         widened.set()
         released.wait()
 
@@ -27,8 +27,7 @@ def test_calls_submitted_before_and_after_the_widening_all_get_a_thread(finished
 
     with ContextThreadPoolExecutor(1) as pool:
         try:
-            # Jobs that end while others queue leave the pool counting a busy thread as idle.
-            ahead = threading.Event()
+            # On Python 3.11, jobs that end while others queue leave a busy thread counted as idle.
             earlier = [pool.submit(ahead.wait) for _ in range(finished)]
             pool.submit(hook)
             for _ in range(queued):
@@ -42,4 +41,5 @@ def test_calls_submitted_before_and_after_the_widening_all_get_a_thread(finished
                 pool.submit(hung)
                 assert started.acquire(timeout=10)
         finally:
-            released.set()
+            for event in (ahead, go, released):
+                event.set()

@@ -8,12 +8,17 @@ get room for a whole turn, as an async run has. The walls still bound what reall
 
 from __future__ import annotations
 
+import inspect
 import threading
+import traceback
+import weakref
 from collections.abc import Mapping
+from concurrent.futures import thread as pools
 from contextlib import suppress
 from typing import Any
 
 from langchain_core.runnables.config import ContextThreadPoolExecutor
+from langgraph.prebuilt import ToolNode
 
 from seawall.integrations._tool_use import MAX_CALLS_IN_A_TURN
 
@@ -30,8 +35,15 @@ def make_room(config: Mapping[str, Any]) -> None:
 
 
 def _pool_of_the_node(_: Mapping[str, Any]) -> object:
-    """A `ToolNode` that is given the whole turn. Its hooks run on its pool's threads."""
-    return vars(threading.current_thread())["_args"][0]()
+    """A `ToolNode` that is given the whole turn. Its hooks run on its pool's threads.
+
+    Other middleware may have moved the call to a thread or a pool of its own, which is left alone.
+    """
+    callers = (frame.f_code for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    if ToolNode._run_one.__code__ not in callers:
+        return None
+    pool = vars(threading.current_thread())["_args"][0]
+    return pool() if isinstance(pool, weakref.ref) else None
 
 
 def _pool_of_the_graph(config: Mapping[str, Any]) -> object:
@@ -42,13 +54,14 @@ def _pool_of_the_graph(config: Mapping[str, Any]) -> object:
 def _widen(pool: ContextThreadPoolExecutor) -> None:
     """Start a thread for each job that waits, so that a later job starts its own.
 
-    Submitting empty jobs would start threads too. But a pool counts every job that ends as an idle
-    thread, even if that thread takes up another, and starts none for a new job while it counts one.
+    Submitting empty jobs would start threads too. But Python 3.11 counts an idle thread for every
+    job that ends, even if the thread takes up another, and starts none while it counts one.
     """
     if pool._max_workers >= MAX_CALLS_IN_A_TURN:
         return
-    with pool._shutdown_lock:  # `submit` holds it too, and LangGraph may be in mid-turn.
-        if pool._shutdown:
+    # The locks and checks of `submit`: LangGraph may be in mid-turn, or the interpreter exiting.
+    with pool._shutdown_lock, pools._global_shutdown_lock:
+        if pool._shutdown or pools._shutdown:
             return
         pool._max_workers = MAX_CALLS_IN_A_TURN
         waiting = pool._work_queue.qsize()
