@@ -142,11 +142,11 @@ async def test_a_wrong_pace_refuses_no_call_of_usual_priority_and_is_forgotten()
     await offer(wall, Provider(4, 4), 5, 10)
     await asyncio.sleep(4)
     admission = wall._runtime.dep("d").admission
-    assert admission.is_paced
+    assert any(limit.waits_out_rests for limit in admission.limits)
     assert all(await offer(wall, backend, 50, 2, seconds=1))
     await asyncio.sleep(200)
     await call(wall)
-    assert (admission.limits, admission.is_paced) == ((), False)
+    assert admission.limits == ()
 
 
 async def test_one_tenants_quota_does_not_pace_another():

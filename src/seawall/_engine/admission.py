@@ -9,6 +9,7 @@ wait in, so the limit changes where calls wait, and not how many may.
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Container
 
@@ -18,9 +19,6 @@ from seawall._policy.budget import LEAST_TIME
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.limits.fair_queue import Place
 from seawall._policy.limits.limit import LOW
-from seawall._policy.limits.paces import Paces
-from seawall._policy.limits.rate import RateLimit
-from seawall._policy.limits.tenant_cap import TenantCaps
 from seawall._util.signal import Signal
 
 __all__ = ["Admission", "Caller", "Waiter"]
@@ -143,10 +141,10 @@ class Admission(Line):
             else:
                 ahead = self.line.in_lane(place.lane)
             if (refused := limit.refusal(lease, ahead, patience, now)) is not None:
-                # Whoever comes back then must find room in the other rates as well.
-                waits = (rate.wait(lease, now) for rate in (self.tenant_rates, self.rate))
-                if refused.retry_after is not None and isinstance(limit, TenantCaps | RateLimit):
-                    refused.retry_after = max(refused.retry_after, *waits)
+                if refused.retry_after is not None and limit in self._stated:
+                    # Whoever comes back then must find room in the other stated limits as well.
+                    waits = (other.wait(lease, now) for other in self._stated)
+                    refused.retry_after = max([refused.retry_after, *filter(math.isfinite, waits)])
                 return refused
         return None
 
@@ -206,8 +204,7 @@ class Admission(Line):
             if refused.limit and refused.fault is not Fault.OPEN:
                 self.counters.would_shed[refused.limit, lease.priority] += 1
             for limit in self.limits:
-                if isinstance(limit, Paces):  # The provider counts it, so learning must too.
-                    limit.acquire(lease, now)
+                limit.let_through(lease, now)
 
     # Waiting
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from functools import cached_property
 from itertools import islice
 from typing import Protocol
@@ -19,7 +19,6 @@ from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.limits.bulkhead import time_to_a_slot
 from seawall._policy.limits.fair_queue import FairQueue, LaneKey, Place
 from seawall._policy.limits.limit import Limit
-from seawall._policy.limits.paces import Paces
 from seawall._policy.limits.parking import Parking
 from seawall._policy.limits.window import ROUNDING
 from seawall._util.signal import Signal
@@ -133,7 +132,8 @@ class Line(Slots):
 
     def _rest_left(self, call: Caller, now: float) -> float:
         """Under a rate, stated or learned, a peer's rest is only one more reason to wait."""
-        refused = self.router.refusal(call, now) if self.rate.windows or self.is_paced else None
+        waits = any(limit.waits_out_rests for limit in self.limits)
+        refused = self.router.refusal(call, now) if waits else None
         if refused is None or refused.fault is not Fault.RESTING:
             return 0.0
         return refused.retry_after or 0.0
@@ -204,7 +204,7 @@ class Line(Slots):
         soonest, first = self.parking.unpark_due(now)
         for waiter in self.parking.first_of_each_group():
             limit, wait = self._held_by(waiter.lease, now) or (None, 0.0)
-            if not isinstance(limit, Paces):
+            if limit is None or limit.group_of(waiter.lease) is None:
                 self.parking.unpark(self.line.waiters[waiter].key)
             elif now + wait < soonest:
                 soonest, first = now + wait, waiter
@@ -269,14 +269,10 @@ class Line(Slots):
 
     def _park(self, waiter: Waiter, limit: Limit | None, wait: float, now: float) -> bool:
         """Park its lane, if it is known what will end the wait. With no limit, it is for a rest."""
-        group: Hashable = None
-        until = now + wait
-        if isinstance(limit, Paces):
-            group, until = limit.waits_like(waiter.lease, now)
-        elif limit not in (None, self.tenant_caps, self.tenant_rates):
-            return False
+        until = now + wait if limit is None else limit.parks_until(waiter.lease, wait, now)
         if until <= now + ROUNDING or waiter not in self.line.waiters:
             return False
+        group = None if limit is None else limit.group_of(waiter.lease)
         self.parking.park(self.line.waiters[waiter].key, until, group)
         return True
 

@@ -108,8 +108,9 @@ class Pacing(Paces):
             if self.is_off:
                 self.by_scope.clear()
             wanted = bool(self.by_scope.weight)
-            # A fallback answers at once, which its callers may count on.
-            admission.is_paced = wanted and self._has_quota and settings.fallback is None
+            # A quota that 429s have shown is waited for as a stated rate is, unless there is a
+            # fallback: that answers at once, which its callers may count on.
+            self.waits_out_rests = wanted and self._has_quota and settings.fallback is None
         for limit in (self, self.shared_low):
             admission.set_limit(limit, wanted, now)
 

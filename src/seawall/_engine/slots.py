@@ -73,8 +73,6 @@ class Slots(ABC):
         #: Whether calls are refused because an override holds the breaker open or the wall closed.
         self.is_shut = False
         self.observing = False
-        #: Whether 429s have shown a quota, so that calls wait for it as for a stated rate.
-        self.is_paced = False
 
     def configure(self, settings: DependencySettings, now: float, pinned: int | None) -> None:
         """Call under the lock. `pinned` takes the place of the adaptive limit."""

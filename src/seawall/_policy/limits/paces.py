@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 from seawall._policy.blame_scope import WHOLE, BlameScope, scope_of
 from seawall._policy.faults import Failure, Fault, refusal
-from seawall._policy.limits.limit import HIGH, LOW, Ticket
+from seawall._policy.limits.limit import HIGH, LOW, Limit, Ticket
 from seawall._policy.limits.pace import Pace
 from seawall._policy.limits.window import ROUNDING
 from seawall._util.bounded import FairMap
@@ -19,8 +19,8 @@ MAX_PACES = 1_000
 _FOR_PACE, _FOR_RAMP = 0.5, 0.75
 
 
-class Paces:
-    """A `Limit`. `shared_low` is another, for where low priority waits in one line."""
+class Paces(Limit):
+    """`shared_low` is a second limit, for where low priority waits in one line."""
 
     shared = False
 
@@ -60,12 +60,14 @@ class Paces:
             ramp = min(ramp, since + seconds * _FOR_RAMP - now)
         return wait if (wait := max(usual, ramp)) > ROUNDING else 0.0
 
-    def waits_like(self, ticket: Ticket, now: float) -> tuple[Hashable, float]:
-        """A key that it shares with those whom `wait` tells the same, and until when."""
+    def parks_until(self, ticket: Ticket, wait: float, now: float) -> float:
+        """When its own patience may let it go. Until then it waits as its group does."""
         since, seconds = ticket.patience or (now, 0.0)
         ends = (since + seconds * share for share in (_FOR_PACE, _FOR_RAMP))
-        kind = ticket.priority, *(scope for scope, _ in self.of(ticket))
-        return kind, next((at for at in ends if at > now + ROUNDING), math.inf)
+        return next((at for at in ends if at > now + ROUNDING), math.inf)
+
+    def group_of(self, ticket: Ticket) -> Hashable:
+        return ticket.priority, *(scope for scope, _ in self.of(ticket))
 
     def refusal(self, ticket: Ticket, ahead: int, patience: float, now: float) -> Failure | None:
         if ticket.priority == LOW:
@@ -78,8 +80,12 @@ class Paces:
         for _, pace in self.of(ticket):
             pace.sent(ticket.priority == LOW, now)
 
+    def let_through(self, ticket: Ticket, now: float) -> None:
+        """The provider counts it, so learning must too."""
+        self.acquire(ticket, now)
 
-class _SharedLow:
+
+class _SharedLow(Limit):
     shared = True
 
     def __init__(self, paces: Paces) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from seawall._config.dependency import DependencySettings
 from seawall._config.limits import PRIORITIES, Rate
 from seawall._policy.faults import Failure, Fault, refusal
-from seawall._policy.limits.limit import LOW, Ticket
+from seawall._policy.limits.limit import LOW, Limit, Ticket
 from seawall._policy.limits.window import Window
 from seawall._util.bounded import BoundedMap
 
@@ -22,10 +22,10 @@ def _in_whole_calls(rate: Rate) -> Rate:
     return Rate(calls, rate.seconds * calls / rate.amount)
 
 
-class RateLimit:
-    """A `Limit` for all tenants together."""
+class RateLimit(Limit):
+    """For all tenants together."""
 
-    shared = True
+    shared = waits_out_rests = True
 
     def __init__(self) -> None:
         self.windows: list[Window] = []
@@ -102,9 +102,9 @@ class RateLimit:
 
 
 class TenantRateLimit(RateLimit):
-    """A `Limit` for each tenant. It keeps nothing for one whose windows have emptied."""
+    """For each tenant. It keeps nothing for one whose windows have emptied."""
 
-    shared = False
+    shared = waits_out_rests = False
 
     def __init__(self) -> None:
         super().__init__()
@@ -118,6 +118,9 @@ class TenantRateLimit(RateLimit):
         for tenant, windows in self.tenants.items() if before != (self._usual, self._own) else ():
             windows[:] = self._windows(tenant, self._own.get(tenant, self._usual), windows)
         return bool(self._usual) or any(self._own.values())
+
+    def parks_until(self, ticket: Ticket, wait: float, now: float) -> float:
+        return now + wait
 
     def _of(self, ticket: Ticket, now: float) -> Sequence[Window]:
         tenant = ticket.tenant

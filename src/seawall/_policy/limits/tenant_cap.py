@@ -7,11 +7,11 @@ from typing import Self
 from seawall._config.dependency import DependencySettings
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.limits.bulkhead import time_to_a_slot
-from seawall._policy.limits.limit import Ticket
+from seawall._policy.limits.limit import Limit, Ticket
 
 
-class TenantCaps:
-    """A `Limit`, and its own `Permit`. It keeps nothing for a tenant that has no calls."""
+class TenantCaps(Limit):
+    """It is its own `Permit`, and keeps nothing for a tenant that has no calls."""
 
     shared = False
 
@@ -33,6 +33,9 @@ class TenantCaps:
         slots = self._own.get(ticket.tenant, self._usual)[0]
         is_free = slots is None or ticket.loan or self.running.get(ticket.tenant, 0) < slots
         return 0.0 if is_free else math.inf
+
+    def parks_until(self, ticket: Ticket, wait: float, now: float) -> float:
+        return now + wait
 
     def refusal(self, ticket: Ticket, ahead: int, patience: float, now: float) -> Failure | None:
         return None if ticket.loan else self.at_cap(ticket.tenant, ahead, may_wait=patience > 0)

@@ -10,7 +10,7 @@ from typing import Any
 from seawall._config.limits import Rate
 from seawall._engine.api import Attempt, DependencyState
 from seawall._policy.faults import Failure, Fault, refusal
-from seawall._policy.limits.limit import LOW
+from seawall._policy.limits.limit import LOW, Limit
 from seawall._policy.limits.rate import MAX_TENANTS
 from seawall._policy.limits.spend import Account, TokenQuota
 from seawall._policy.limits.window import Window
@@ -73,7 +73,7 @@ class _Reservation:
             self.replace(self.bill.used(ticket), now)
 
 
-class SpendLimit:
+class SpendLimit(Limit):
     """For all tenants together if it is `shared`, and otherwise for each.
 
     A call that a spent budget has no room for is let through to be refused at once, since one that
@@ -120,7 +120,7 @@ class SpendLimit:
             return _Reservation(self.accounts, bill, account.reserve(bill.most, now))
 
 
-class ProviderTokens:
+class ProviderTokens(Limit):
     """Holds calls back while the provider's headers say that its tokens have run out.
 
     Providers count for each key and model, and tenants may bring their own keys.
