@@ -7,8 +7,7 @@ import pytest
 
 import seawall
 from seawall._config.limits import parse_rates
-from seawall._engine.api import Pacing, RemoteAttempt, current_attempt
-from seawall._engine.runtime import Override
+from seawall._engine.api import Override, Pacing, RemoteAttempt, current_attempt
 from tests.engine.helpers import Backend, assert_quiet, clock, fail, wall_with
 from tests.engine.test_rates import call, count_questions, most_within
 

@@ -36,7 +36,8 @@ from seawall._engine.pacing import Pacing
 from seawall._engine.path import run_blocking, run_call
 from seawall._engine.plugin import Plugin, Proceed
 from seawall._engine.remote import RemoteAttempt
-from seawall._engine.runtime import DependencyState, Override, Runtime
+from seawall._engine.rules import Override
+from seawall._engine.runtime import DependencyState, Runtime
 from seawall._engine.status import (
     DependencyStatus,
     PeerStatus,

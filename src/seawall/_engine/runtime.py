@@ -1,17 +1,19 @@
-"""A wall's dependencies, and the state of each."""
+"""A wall's dependencies, and the state of each.
+
+The two classes share a module because each is part of the other's interface: a `Runtime` makes
+the dependencies, and fronts and services reach the whole wall through `dep.runtime`.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from random import Random
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from seawall._config.dependency import Breaker, DependencySettings, Retry, Skill
-from seawall._config.limits import Rate
 from seawall._config.problems import nearest
 from seawall._config.root import Config, name_fault
 from seawall._content.contract import Contract, Violation
@@ -19,6 +21,7 @@ from seawall._engine.admission import Admission, Caller
 from seawall._engine.events import Event
 from seawall._engine.lifecycle import Lifecycle
 from seawall._engine.plugin import Hooks, Plugin
+from seawall._engine.rules import Override, Rules, rules_of
 from seawall._policy.balancing.changes import Change
 from seawall._policy.balancing.router import Request, Router
 from seawall._policy.cells import cells_of
@@ -44,31 +47,6 @@ MAX_UNDEFINED_NAMES = 1_000
 OVERFLOW = "(overflow)"
 
 _WARN_EVERY = 60.0
-
-
-@dataclass(frozen=True, slots=True)
-class Rules:
-    """The settings that a skill may have of its own."""
-
-    timeout: float
-    idempotent: bool
-    contract: Contract | None
-
-
-@dataclass(frozen=True, slots=True)
-class Override:
-    """What an operator has changed without a deploy."""
-
-    slots: int | None = None
-    mode: str | None = None
-    #: "open" refuses everything; "closed" never trips.
-    breaker: str | None = None
-    #: Takes the place of the adaptive limit on each peer. Calls that it holds back wait likewise.
-    limit: int | None = None
-    #: Takes the place of `rate`, and of a learned pace. From `parse_rates`; empty lifts the rate.
-    rate: tuple[Rate, ...] | None = None
-    #: Takes the place of `timeout`, also of a skill's own.
-    timeout: float | None = None
 
 
 class DependencyState:
@@ -109,14 +87,17 @@ class DependencyState:
     def configure(self, configured: DependencySettings) -> None:
         """Take new settings. Running calls, breakers and health are kept."""
         self.configured = configured
-        self.settings = settings = self._with_override(configured)
+        self.settings = settings = self.overridden.applied_to(configured)
         mode = self.overridden.mode or settings.mode or self.runtime.config.mode
         self.observing = mode == "observe"
         self.delegates = settings.delegates
         self.hedges = settings.hedge is not None
         self.uses_processes = settings.isolation == "process"
-        self.rules = self._rules(Skill())
-        self.skills = {pattern: self._rules(skill) for pattern, skill in settings.skill.items()}
+        whose = self.dependency, settings, self.overridden
+        self.rules = rules_of(Skill(), *whose)
+        self.skills = {
+            pattern: rules_of(skill, *whose) for pattern, skill in settings.skill.items()
+        }
         self.admission.update(self._configure_locked, now())
         cells = {}
         for name, own in configured.cell.items():
@@ -155,16 +136,6 @@ class DependencyState:
         found: T = self._extensions[make]
         return found
 
-    def _with_override(self, settings: DependencySettings) -> DependencySettings:
-        changes: dict[str, Any] = {"slots": self.overridden.slots} if self.overridden.slots else {}
-        if self.overridden.rate is not None:
-            changes["rate"] = self.overridden.rate
-        if self.overridden.timeout:
-            changes["timeout"] = self.overridden.timeout
-        if self.overridden.breaker == "closed":
-            changes["breaker"] = None
-        return settings.model_copy(update=changes)
-
     def _configure_locked(self, router: Router) -> None:
         admission, settings = self.admission, self.settings
         shut = self.runtime.closed or self.overridden.breaker == "open"
@@ -184,14 +155,6 @@ class DependencyState:
         self.configure(self.configured)
         for cell in self.cells.values():
             cell.override(override)
-
-    def _rules(self, skill: Skill) -> Rules:
-        output = skill.output or self.settings.output
-        return Rules(
-            self.overridden.timeout or skill.timeout or self.settings.attempt_timeout,
-            self.settings.idempotent if skill.idempotent is None else skill.idempotent,
-            None if output is None else Contract.of(output).named(self.dependency),
-        )
 
     def rules_for(self, skill: str) -> Rules:
         """The rules of the skill with this name, or else of the first pattern that it matches."""

@@ -6,7 +6,7 @@ import time
 import seawall
 import seawall.testing
 from seawall import RateLimited, Transient
-from seawall._engine.runtime import Override
+from seawall._engine.api import Override
 from seawall._policy.blame_scope import BlameScope
 from tests.services.fleet.conftest import soon
 
