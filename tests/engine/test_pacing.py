@@ -126,6 +126,14 @@ async def test_one_stray_429_does_not_slow_later_bursts(priority):
     assert (all(out.ok for out in outs), clock() - began) == (True, 0)
 
 
+async def test_one_stray_429_does_not_outweigh_headers_that_show_room():
+    wall, provider = wall_with(retry=False), Provider(1000, 10, tells=True)
+    await offer(wall, provider, 0.2, 100, priority="low")
+    await call(wall, lambda: fail(seawall.RateLimited(retry_after=1)), priority="low")
+    await asyncio.sleep(1)
+    assert await offer(wall, provider, 10, 3, priority="low", seconds=5) == [True] * 30
+
+
 async def test_one_spell_of_429s_does_not_hold_back_later_growth():
     wall, backend = wall_with(), Backend()
     await offer(wall, backend, 2, 30)

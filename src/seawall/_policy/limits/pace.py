@@ -127,7 +127,10 @@ class Pace:
         elif self._accepted - self._accepted_at_first >= self.quota * self.period / 2:
             self._has_recurred = True
         if self._resumed_at is not None:
-            self._cycle = self._resumed_at, self._accepted_at_resume, True
+            # A pace that began with headers has had no rest before its first 429. That one may be
+            # a stray, unless the headers also say that the quota is used up.
+            is_whole = self._rejections > 1 or self._spare < 1
+            self._cycle = self._resumed_at, self._accepted_at_resume, is_whole
         if not self._is_measuring:
             marks = [mark for mark in self._marks if mark[0] <= now - self.period]
             since, before = marks[-1] if marks else self._cycle[:2]
