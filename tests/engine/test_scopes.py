@@ -7,7 +7,9 @@ import pytest
 
 from seawall import RateLimited
 from seawall._policy.balancing import throttle
-from tests.engine.helpers import assert_quiet, fail, hang, ok, start, wall_with
+from seawall._policy.blame_scope import WHOLE, BlameScope
+from seawall._policy.faults import Failure, Fault
+from tests.engine.helpers import assert_quiet, clock, fail, hang, ok, start, wall_with
 
 pytestmark = pytest.mark.virtual
 
@@ -238,3 +240,174 @@ async def test_the_event_says_when_a_breaker_is_for_calls_with_no_tenant(failing
     await calls(wall, "b")
     await calls(wall, [failing] * 5, fail)
     assert refs == [ref]
+
+
+def taking(seconds, then=ok):
+    async def work():
+        await asyncio.sleep(seconds)
+        return await then()
+
+    return work
+
+
+async def test_a_tenant_cannot_keep_it_open_by_making_every_probe_slow():
+    wall = wall_with(breaker={"slow_after": 1})
+    await calls(wall, "bcdef", fail)
+    for _ in range(2):
+        await asyncio.sleep(30)
+        await call(wall, "a", taking(2))
+    assert await calls(wall, "bca") == ["ok", "ok", "circuit_open"]
+
+
+async def test_the_late_end_of_a_tenants_slow_call_admits_no_second_probe():
+    wall = wall_with(breaker={"slow_after": 1})
+    await calls(wall, "b")
+    (late,) = await start(call(wall, "a", taking(40)))
+    await calls(wall, "aaaaa", fail)
+    await calls(wall, "bcdef", fail)
+    await asyncio.sleep(30)
+    await start(call(wall, "b", hang))
+    assert (await late, await call(wall, "c")) == ("ok", "circuit_open")
+
+
+@pytest.mark.parametrize("then", [ok, fail])
+async def test_a_call_from_before_a_tenants_breaker_opened_is_not_its_probe(then):
+    wall = wall_with()
+    await calls(wall, "b")
+    (late,) = await start(call(wall, "a", taking(20, then)))
+    await calls(wall, "aaaaa", fail)
+    await late
+    assert await call(wall, "a") == "circuit_open"
+    await asyncio.sleep(11)
+    assert await call(wall, "a") == "ok"
+
+
+async def test_cancelling_a_call_from_before_a_tenants_breaker_opened_admits_no_second_probe():
+    wall = wall_with()
+    await calls(wall, "b")
+    (old,) = await start(call(wall, "a", hang))
+    await calls(wall, "aaaaa", fail)
+    await asyncio.sleep(30)
+    await start(call(wall, "a", hang))
+    old.cancel()
+    await asyncio.wait([old])
+    assert await call(wall, "a") == "circuit_open"
+
+
+@pytest.mark.parametrize("between", ["", "b"])
+async def test_failures_from_before_a_tenants_breaker_closed_do_not_open_it_again(between):
+    wall = wall_with()
+    await calls(wall, "b")
+    late = await start(*(call(wall, "a", taking(40 + n, fail)) for n in range(5)))
+    await calls(wall, "aaaaa", fail)
+    await asyncio.sleep(30)
+    assert await calls(wall, "aa", taking(1)) == ["ok", "ok"]
+    for task in late:
+        assert await task == "failed"
+        await calls(wall, between)
+    assert await call(wall, "a") == "ok"
+    assert await calls(wall, "aaaaaa", fail) == ["failed"] * 5 + ["circuit_open"]
+
+
+async def test_a_tenants_breaker_is_forgotten_once_it_has_closed_and_its_old_calls_have_ended():
+    wall = wall_with()
+    await calls(wall, "b")
+    (old,) = await start(call(wall, "a", taking(40)))
+    await calls(wall, "aaaaa", fail)
+    await asyncio.sleep(30)
+    await calls(wall, "aa")
+    await old
+    await calls(wall, "a" + "b" * 40)
+    assert not wall._runtime.dep("d").admission.router.lone.throttles.unsettled
+
+
+async def test_one_stray_failure_on_another_model_does_not_cut_a_tenant_off_from_it():
+    wall = wall_with(**MODELS)
+    for model in ("large", "large", "small", "large", "large"):
+        await call(wall, "b", skill=model)
+        await call(wall, "a", fail, model)
+    assert [await call(wall, "a", skill=s) for s in ("large", "small")] == ["circuit_open", "ok"]
+
+
+async def test_a_probe_that_fails_for_its_tenant_leaves_the_models_probe_to_another():
+    wall = wall_with(**MODELS)
+    await call(wall, "b", skill="small")
+    await calls(wall, "aaaaa", fail, "large")
+    await calls(wall, "bcdef", fail, "large")
+    assert await call(wall, "z", skill="large") == "circuit_open"
+    await asyncio.sleep(30)
+    assert await call(wall, "a", fail, "large") == "failed"
+    assert await calls(wall, "za", skill="large") == ["ok", "circuit_open"]
+
+
+async def test_a_peer_that_cannot_be_reached_is_nobodys_own_affair():
+    wall = wall_with(peers=["http://a"], retry=False)
+    await calls(wall, "b")
+    await calls(wall, "aaaaa", lambda: fail(Failure(Fault.NOT_SENT)))
+    assert (await call(wall, "b"), breaker(wall)) == ("circuit_open", "open")
+
+
+async def test_turning_the_breaker_off_lets_a_tenant_back_in():
+    wall = wall_with()
+    await calls(wall, "b")
+    await calls(wall, "aaaaa", fail)
+    wall.reload({"dependency": {"d": {"breaker": False}}})
+    assert await call(wall, "a") == "ok"
+
+
+async def test_a_tenant_is_told_that_the_breaker_is_its_own_and_when_to_come_back():
+    wall = wall_with()
+    await calls(wall, "b")
+    await calls(wall, "aaaaa", fail)
+    await asyncio.sleep(10)
+    with wall.tenant("a"):
+        out = await wall["d"].attempt(ok)
+        assert out.reason == "5 failures in a row, for this tenant alone"
+        assert out.retry_after_ms == pytest.approx(20_000, abs=10)
+        await asyncio.sleep(20)
+        await start(wall["d"].call(hang))
+        assert (await wall["d"].attempt(ok)).retry_after_ms == 1000
+
+
+@pytest.mark.parametrize(("between", "third"), [(0, "throttled"), (11, "ok")])
+async def test_a_429_widens_the_rest_only_of_one_that_is_still_running(between, third):
+    wall = wall_with(retry=False)
+    await call(wall, "a", limited)
+    await asyncio.sleep(between)
+    await call(wall, "b", limited)
+    assert await call(wall, "c") == third
+
+
+async def test_a_success_that_began_before_a_429_does_not_show_that_it_was_one_tenants():
+    wall = wall_with(retry=False)
+    (earlier,) = await start(call(wall, "c", taking(1)))
+    await call(wall, "a", limited)
+    await earlier
+    await call(wall, "b", limited)
+    assert await call(wall, "c") == "throttled"
+
+
+async def test_a_lone_tenants_429_does_not_narrow_a_rest_that_is_everyones():
+    wall = wall_with(retry=False)
+    (late,) = await start(call(wall, "a", taking(1, limited)))
+    unavailable = Failure(Fault.GATEWAY, retry_after=10)
+    unavailable.rests = True
+    await call(wall, "a", lambda: fail(unavailable))
+    await late
+    assert await call(wall, "b") == "throttled"
+
+
+@pytest.mark.parametrize(
+    ("scope", "rested"),
+    [
+        (WHOLE, ["large", "small"]),
+        (BlameScope(None, "large"), ["large"]),
+        (BlameScope("a", "large"), []),
+    ],
+)
+async def test_another_process_rests_only_the_scope_that_met_its_429(scope, rested):
+    wall = wall_with(**MODELS)
+    router = wall._runtime.dep("d").admission.router
+    rest, _ = router.scopes.rest_from_fleet(router.lone, scope, clock())
+    rest.extend(10, 10, clock())
+    assert [s for s in ("large", "small") if await call(wall, None, skill=s) != "ok"] == rested

@@ -8,7 +8,6 @@ While nobody else has been seen, the scope and the peer are the same thing. The 
 or rest is used, marked `only`, and is handed to that scope when someone else calls.
 """
 
-import math
 from collections import Counter
 from collections.abc import Callable, Iterable
 from itertools import takewhile
@@ -142,12 +141,14 @@ class Scopes:
                 peer.throttles.breaker_of(scope, now)
         _note(peer.throttles.endings, own, is_bad)
         for scope, breaker in list(peer.throttles.breakers_of(own)):
-            if breaker.state is not CLOSED or holder.started < (breaker.since or -math.inf):
+            if breaker.state is not CLOSED or _is_before(holder.started, breaker):
                 continue
             breaker.configure(rules, None)
             trip = breaker.count(fault, latency)
             if not _note(breaker.endings, own, is_bad):
-                peer.throttles.breakers.pop(*scope)
+                # One that has closed is kept to tell which results are from before that.
+                if not _is_before(next(iter(peer.running.values()), now), breaker):
+                    peer.throttles.breakers.pop(*scope)
             elif trip is not None:
                 blamed = self._smallest(peer, scope, breaker.endings, trip)
                 if not self.is_everyone(blamed):
@@ -155,10 +156,14 @@ class Scopes:
         return False
 
     def _probed(self, holder: Holder, own: BlameScope, is_bad: bool, now: float) -> bool:
-        """Settle the probes that this call was. True if it failed in a scope that is cut off."""
+        """Settle the probes that this call was.
+
+        True if it failed in a scope that is cut off, or that has been since the call began.
+        """
         peer, is_cut_off = holder.peer, False
         for scope, breaker in list(peer.throttles.breakers_of(own)):
             if breaker.state is CLOSED:
+                is_cut_off = is_cut_off or _is_before(holder.started, breaker)
                 continue
             if holder.started >= breaker.until and not is_bad:
                 breaker.close(now)
@@ -348,6 +353,11 @@ def _note(endings: Endings, own: BlameScope, is_bad: bool) -> bool:
     if not any(bad for _, bad in endings):
         endings.clear()
     return bool(endings)
+
+
+def _is_before(started: float, breaker: Breaker) -> bool:
+    """Whether a call began before the breaker last changed state."""
+    return breaker.since is not None and started < breaker.since
 
 
 def _is_cut_off(peer: Peer, scope: BlameScope) -> bool:
