@@ -75,6 +75,7 @@ def assert_quiet(wall):
             {},
         )
         assert (dep.counters.abandoned, admission.parking.spots) == (0, {})
+        assert (admission._tied, admission._nested, admission._timekeeper) == (0, {}, None)
         for peer in admission.router.peers:
             assert not peer.running
             assert not peer.breaker.probing

@@ -3,7 +3,6 @@
 import math
 
 import pytest
-from pytest import approx
 
 from seawall._policy.limits.pace import Pace
 from seawall._policy.rate_headers import Quota
@@ -93,7 +92,7 @@ def test_a_429_that_shows_no_quota_is_remembered_for_two_minutes():
 
 def test_the_pace_starts_under_the_quota_and_grows_slowly_then_fast_and_is_forgotten():
     pace = learned()
-    assert [pace.rate(at) for at in (5, 10, 50, 70, 130)] == approx([9, 9, 10, 10.5, 92])
+    assert [pace.rate(at) for at in (5, 10, 50, 70, 130)] == pytest.approx([9, 9, 10, 10.5, 92])
     assert [pace.is_idle(at) for at in (150, 151)] == [False, True]
 
 
@@ -101,7 +100,7 @@ def test_a_short_period_is_probed_no_faster_than_one_of_four_seconds():
     pace = Pace(0, 10)
     refuse(pace, 0.5, 0.5)
     refuse(pace, 0.5, 0.5)
-    assert (pace.period, pace.rate(17)) == (1, approx(10))
+    assert (pace.period, pace.rate(17)) == (1, pytest.approx(10))
 
 
 @pytest.mark.parametrize("rate", [5, 40])
@@ -110,7 +109,7 @@ def test_a_later_429_sets_the_quota_to_what_the_period_before_it_accepted(rate):
     send(pace, 20, 10, 30)
     send(pace, 12 * rate, 30, 42)
     refuse(pace, 42, 1)
-    assert (pace.quota, pace.period) == (approx(rate, rel=0.02), 10)
+    assert (pace.quota, pace.period) == (pytest.approx(rate, rel=0.02), 10)
 
 
 def test_a_429_just_after_a_rest_takes_off_only_a_fifth():
@@ -142,23 +141,23 @@ def test_a_whole_cycle_corrects_a_first_that_began_late_in_a_window(at, rest, pe
     send(pace, 100, 10, at)
     refuse(pace, at, rest)
     assert pace.period == period
-    assert period < 60 or pace.quota == approx(100 / 60)
+    assert period < 60 or pace.quota == pytest.approx(100 / 60)
 
 
 def test_low_priority_lets_retries_go_first_after_a_rest():
-    assert learned().low_wait(0, 10) == approx(1)
-    assert learned(calls=20).low_wait(0, 10) == approx(3 / 1.8)
+    assert learned().low_wait(0, 10) == pytest.approx(1)
+    assert learned(calls=20).low_wait(0, 10) == pytest.approx(3 / 1.8)
 
 
 def test_low_priority_goes_evenly_and_gets_what_the_others_leave():
     pace = learned()
-    assert [pace.low_wait(ahead, 50) for ahead in (0, 5)] == approx([0, 0.5])
+    assert [pace.low_wait(ahead, 50) for ahead in (0, 5)] == pytest.approx([0, 0.5])
     send(pace, 1, 50, low=True)
-    assert pace.low_wait(0, 50) == approx(0.1)
+    assert pace.low_wait(0, 50) == pytest.approx(0.1)
     send(pace, 29, 50)
-    assert pace.low_wait(0, 50) == approx(3)
+    assert pace.low_wait(0, 50) == pytest.approx(3)
     send(pace, 300, 50)
-    assert pace.low_wait(0, 50) == approx(10)  # The provider forgets them after a period.
+    assert pace.low_wait(0, 50) == pytest.approx(10)  # The provider forgets them after a period.
 
 
 def test_the_others_are_paced_only_once_429s_have_recurred():
@@ -168,7 +167,7 @@ def test_the_others_are_paced_only_once_429s_have_recurred():
     assert (once.usual_wait(61), twice.usual_wait(61)) == (0, 0)
     for pace in (once, twice):
         send(pace, 100, 61)
-    assert (once.usual_wait(61), twice.usual_wait(61)) == (0, approx(0.1, rel=0.02))
+    assert (once.usual_wait(61), twice.usual_wait(61)) == (0, pytest.approx(0.1, rel=0.02))
 
 
 @pytest.mark.parametrize(("served", "is_paced"), [(49, False), (50, True)])
@@ -187,7 +186,7 @@ def test_beside_low_priority_the_others_wait_for_their_turn_if_that_is_brief(cal
     refuse(pace, 4, 6)
     send(pace, 1, 50 - after, low=True)
     send(pace, bool(after), 50)
-    assert pace.usual_wait(50) == approx(wait)
+    assert pace.usual_wait(50) == pytest.approx(wait)
 
 
 def test_just_after_a_429_the_others_may_take_what_the_pace_leaves_of_the_quota():
@@ -195,7 +194,7 @@ def test_just_after_a_429_the_others_may_take_what_the_pace_leaves_of_the_quota(
     send(pace, 9, 10, low=True)
     assert pace.usual_wait(10) == 0
     send(pace, 1, 10)
-    assert pace.usual_wait(10) == approx(1 / 9)
+    assert pace.usual_wait(10) == pytest.approx(1 / 9)
 
 
 @pytest.mark.parametrize(("trip", "gap"), [(0.1, 0.1), (0, 0.002), (3, 0.25)])
@@ -206,7 +205,7 @@ def test_after_a_rest_calls_start_a_round_trip_apart_and_ever_faster(trip, gap):
     for at in (9.5, 10, 10 + 12 * gap, 10 + 61 * gap):
         pace.sent(False, at)
         waits.append(pace.ramp_wait(at))
-    assert waits == approx([0, gap, gap / math.e, 0])
+    assert waits == pytest.approx([0, gap, gap / math.e, 0])
 
 
 def test_one_429_alone_starts_no_ramp():
@@ -219,7 +218,7 @@ def test_one_429_alone_starts_no_ramp():
 def test_headers_spread_what_is_left_until_the_reset_and_then_a_fresh_quota(reset):
     pace = told(48, reset, 100, later=3)
     rates = [pace.told_rate(periods * reset) for periods in (0, 0.5, 1, 1.9, 2)]
-    assert rates == approx([40 / reset, 80 / reset, 100 / reset, 100 / reset, None])
+    assert rates == pytest.approx([40 / reset, 80 / reset, 100 / reset, 100 / reset, None])
     assert [pace.is_idle(periods * reset) for periods in (1.9, 2)] == [False, True]
 
 
@@ -251,7 +250,7 @@ def test_low_priority_takes_a_twentieth_of_a_told_quota_at_once():
     send(pace, 5, 0, low=True)
     assert pace.low_wait(0, 0) == 0
     send(pace, 1, 0, low=True)
-    assert pace.low_wait(0, 0) == approx(0.1, rel=0.2)
+    assert pace.low_wait(0, 0) == pytest.approx(0.1, rel=0.2)
 
 
 def test_low_priority_leaves_the_last_twentieth_of_a_told_quota():

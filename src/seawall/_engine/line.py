@@ -162,7 +162,7 @@ class Line(Slots):
             lease.queued_at = waiter.since
         self._leave(waiter, served=True)
         if not waiter.signal.set():
-            lease.finished, waiter.refused = True, self._busy("its event loop closed", now)
+            waiter.refused = self._busy("its event loop closed", now)
             self._unused(lease, now)
             self._drop(lease, now)
         return True
