@@ -65,6 +65,8 @@ def test_walls_that_hold_pass_and_the_control_goes_red(drill):
     assert "set its `output`" in rounds["search", "malformed"]["warnings"][0]
     assert "invalid_output" in rounds["flights", "malformed"]["dependencies"]["flights"]["outcomes"]
     assert drill(TRIP, "--json").stdout == result.stdout
+    first = "dependency fault dependencies plans peak slots drain breaches doubts warnings verdict"
+    assert rounds["search", "hang"].keys() >= set(first.split())  # As first released.
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ async def on_gateway(
         first = judging.judge_baseline(script, baseline)
         judging.judge_timeouts(script, first, staging.routes)
         drill.add(first)
-        for victim, fault in [] if first.probations else [(v, f) for v in victims for f in faults]:
+        for victim, fault in [] if first.doubts else [(v, f) for v in victims for f in faults]:
             finding = judging.judge(script, await play(script, staging, victim, fault), baseline)
             if not (recovered := await staging.recovers(victim)):
                 finding.breaches.append(f"{victim} did not recover, so the drill stopped here")

@@ -51,7 +51,7 @@ class Finding:
     slots: int
     drain: float | None
     breaches: list[str] = field(default_factory=list)
-    probations: list[str] = field(default_factory=list)
+    doubts: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     @property
@@ -60,7 +60,7 @@ class Finding:
 
     @property
     def verdict(self) -> str:
-        return BREACH if self.breaches else INCONCLUSIVE if self.probations else PASSED
+        return BREACH if self.breaches else INCONCLUSIVE if self.doubts else PASSED
 
     def others_hurt(self) -> dict[str, Effect]:
         others = (item for item in self.dependencies.items() if item[0] != self.dependency)
@@ -108,7 +108,7 @@ def judge_baseline(script: Script, baseline: Round) -> Finding:
     for name, endings in baseline.calls.items():
         text = f"with no fault, {name} gives {finding.dependencies[name]}"
         if _share(endings, ("ok",)) < 0.5:
-            finding.probations.append(f"{text}: mend its samples, or its slots and timeout")
+            finding.doubts.append(f"{text}: mend its samples, or its slots and timeout")
         elif _share(endings, ("ok",)) < 1 - script.rules.max_errors:
             finding.warnings.append(text)
     for name, endings in baseline.plans.items():
@@ -180,7 +180,7 @@ def judge(script: Script, played: Round, baseline: Round) -> Finding:
     if UNCHECKED in finding.dependencies[victim].outcomes:
         finding.warnings.append(f"bad answers from {victim} reach the caller: set its `output`")
     if not played.lifted.hits:
-        finding.probations.append("the fault struck no call")
+        finding.doubts.append("the fault struck no call")
     return finding
 
 
@@ -189,7 +189,7 @@ def judge_control(script: Script, played: Round, baseline: Round) -> Finding:
     finding = _measured(script, played, baseline, _CONTROL)
     alone = len(script.samples) == 1
     if not (finding.others_hurt() or (alone and finding.peak > finding.slots)):
-        finding.probations.append(
+        finding.doubts.append(
             "nothing else suffered without the walls, so this load does not test them: "
             "lower `shared` or `slack`, or lengthen the drill"
         )

@@ -69,7 +69,7 @@ def remarks(drill: Drill) -> list[tuple[str, str]]:
     warnings = dict.fromkeys(text for finding in findings for text in finding.warnings)
     return [
         *(("warning", text) for text in warnings),
-        *((INCONCLUSIVE, f"{_title(f)}: {text}") for f in findings for text in f.probations),
+        *((INCONCLUSIVE, f"{_title(f)}: {text}") for f in findings for text in f.doubts),
         *((BREACH, f"{_title(f)}: {text}") for f in findings for text in f.breaches),
     ]
 
@@ -90,7 +90,7 @@ def as_junit(drill: Drill) -> str:
     for finding in drill.findings:
         lines = [f"{name}: {own.effect} ({own})" for name, own in _details(finding)]
         group, output = finding.dependency or "baseline", lines + finding.warnings
-        cases.append(junit.Case(group, finding.fault, finding.breaches, finding.probations, output))
+        cases.append(junit.Case(group, finding.fault, finding.breaches, finding.doubts, output))
     return junit.document(cases)
 
 
