@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from seawall import ConfigError
+from seawall._config.plan import BudgetLimits
 from seawall._config.reader import parse_config
 from seawall._gateway.mcp.messages import Request
 from seawall._policy.faults import Fault
@@ -118,7 +119,7 @@ MEMBERS = {"id": st.just(1) | VALUES, "method": METHODS | VALUES, "params": VALU
 def test_any_message_is_read_or_refused(message, header):
     try:
         request = Request.of(message)
-        request.key(), request.input(), request.watched_tasks()
+        request.scope_and_key(None, BudgetLimits()), request.input(), request.watched_tasks()
         request.check_headers({"mcp-name": f"=?base64?{header}?="})
     except Malformed:
         return

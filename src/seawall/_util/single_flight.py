@@ -36,6 +36,11 @@ class SingleFlight(Generic[T]):
         if self.task is not None:
             self.task.cancel()
 
+    async def stop(self) -> None:
+        """`cancel`, and wait for the run to end."""
+        if self.task is not None and self.task.cancel():
+            await asyncio.wait([self.task])
+
     def _landed(self, task: asyncio.Task[T]) -> None:
         if self.task is task:
             self.task = None

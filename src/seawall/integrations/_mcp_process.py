@@ -13,7 +13,7 @@ import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, cast
 
 from seawall._content.limits import DEFAULT_MAX_BYTES, Meter
 from seawall._content.violation import Violation
@@ -21,7 +21,7 @@ from seawall._engine.api import RemoteAttempt
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.outcome import Executed
 from seawall._protocols.mcp.lines import Lines, Unread, answer_after_text
-from seawall._protocols.mcp.messages import Json, cancellation, fresh_id, unbatched
+from seawall._protocols.mcp.messages import Json, cancellation, request_of, unbatched
 from seawall._util.stderr import STDERR
 
 #: Turns a line into a JSON-RPC message, or raises ValueError.
@@ -71,33 +71,24 @@ class Child(asyncio.SubprocessProtocol):
         self._told: deque[bytes] = deque(maxlen=4)
         self.ended: asyncio.Future[str] = self._loop.create_future()
 
-    @classmethod
-    async def start(
-        cls,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        cwd: Path | None,
-        parse: Parse,
-        hear: Hear,
-    ) -> Self:
+    async def start(self, command: Sequence[str], env: Mapping[str, str], cwd: Path | None) -> None:
         """Raises `Failure`. The server's stderr goes to ours, as far as that is read."""
-        child, program = cls(parse, hear), command[0]
-        if sys.platform == "win32":  # where "npx" is really "npx.cmd"
-            program = shutil.which(program, path=env.get("PATH")) or program
         try:
-            await child._loop.subprocess_exec(
-                lambda: child,
-                program,
-                *command[1:],
-                env=env,
-                cwd=cwd,
-                start_new_session=sys.platform != "win32",
-            )
+            await self._spawn(command, env, cwd)
         except (OSError, ValueError) as error:
             why = getattr(error, "strerror", None) or type(error).__name__
             what = getattr(error, "filename", None) or command[0]
             raise refusal(Fault.NOT_SENT, f"cannot start the server: {what}: {why}") from None
-        return child
+
+    async def _spawn(
+        self, command: Sequence[str], env: Mapping[str, str], cwd: Path | None
+    ) -> None:
+        program, is_posix = command[0], sys.platform != "win32"
+        if not is_posix:  # where "npx" is really "npx.cmd"
+            program = shutil.which(program, path=env.get("PATH")) or program
+        await self._loop.subprocess_exec(
+            lambda: self, program, *command[1:], env=env, cwd=cwd, start_new_session=is_posix
+        )
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._process = cast(asyncio.SubprocessTransport, transport)
@@ -187,7 +178,7 @@ class Child(asyncio.SubprocessProtocol):
         self.write(json.dumps(cancellation(request_id)).encode())
         if patience:
             self._loop.call_later(patience, self._end_if_mute, self._lines_read, patience)
-        ping = {"jsonrpc": "2.0", "id": fresh_id(), "method": "ping"}
+        ping = request_of("ping")
         with contextlib.suppress(Failure):
             await self.ask(ping["id"], json.dumps(ping).encode(), Meter(_LEAST_LINE))
 

@@ -13,6 +13,7 @@ from seawall._config.root import Config
 from seawall._engine.api import GUARDED_BY, Runtime
 from seawall._extras import needs_extra
 from seawall._policy.outcome import Outcome
+from seawall._protocols.mcp.messages import READS
 from seawall._services.review.records import ESCALATION, HELD, ReviewError
 from seawall._store import Record
 from seawall._wall import Seawall
@@ -93,7 +94,7 @@ def _part(part: dict[str, Any]) -> dict[str, Any]:
 async def _call_tool(wall: Seawall, server: str, tool: str, arguments: Any) -> Outcome[Any]:
     from seawall.integrations.mcp import MCPClient
 
-    if not isinstance(arguments, dict | None) or tool in ("resources/read", "prompts/get"):
+    if not isinstance(arguments, dict | None) or tool in READS:
         raise ReviewError("the stored input is not a tool call: name a function with --call")
     async with MCPClient(wall, server) as client:
         return await client.attempt_tool(tool, arguments)

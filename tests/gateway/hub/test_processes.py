@@ -15,6 +15,7 @@ from mcp import Client
 
 from seawall._gateway.hub import connection
 from seawall._gateway.hub.clients import Client as HubClient
+from seawall._gateway.mcp import restarts
 from seawall._gateway.mcp.child import MAX_LINES
 from tests.gateway.harness import NO_ROOTS
 from tests.gateway.hub.support import TENANTS, Session, Small, hub, is_running
@@ -94,7 +95,7 @@ async def test_a_process_ends_with_its_session_or_when_idle_and_starts_on_demand
 
 
 async def test_a_crash_loop_backs_off(small, monkeypatch):
-    monkeypatch.setattr(connection, "FIRST_PAUSE", 30.0)
+    monkeypatch.setattr(restarts, "FIRST_PAUSE", 30.0)
     async with hub({"s": small.settings(breaker=False)}) as gw:
         session = await Session(gw).begin()
         await session.call("s__die")
@@ -161,7 +162,7 @@ async def test_abandoned_sessions_and_crashes_leave_nothing_behind(small, monkey
         kept = sum(isinstance(each, HubClient | connection.Connection) for each in gc.get_objects())
         return kept, len(me.children(recursive=True)), me.num_fds(), len(asyncio.all_tasks())
 
-    monkeypatch.setattr(connection, "FIRST_PAUSE", 0.0)
+    monkeypatch.setattr(restarts, "FIRST_PAUSE", 0.0)
     me, settings = psutil.Process(), {"breaker": False, "loop_guard": False, "stop_after": 0.3}
     async with hub({"s": small.settings(**settings)}) as gw:
         await gw.http.get("/")

@@ -11,6 +11,7 @@ from mcp import Client, StdioServerParameters
 
 from seawall import Seawall
 from seawall._cli.main import main
+from seawall._gateway.hub.stdio import HubProxy
 from seawall._gateway.mcp.stdio import Proxy
 from tests.gateway.mcp.test_gateway import status_of
 from tests.gateway.mcp.test_wire import rpc
@@ -174,6 +175,66 @@ async def test_a_stuck_server_is_ended_before_the_client_would_kill_us(by_hand):
     process.terminate()
     assert (process.stderr.read().split(), process.wait()) == (["SIGTERM"], 0)
     await until(lambda: not is_running(pid))
+
+
+PLAIN = """
+import json, sys
+for line in sys.stdin:
+    asked = json.loads(line)
+    results = {
+        "initialize": {"protocolVersion": "2025-11-25", "capabilities": {"tools": {}}},
+        "tools/list": {"tools": []},
+        "tools/call": {"content": [{"type": "text", "text": "x" * 2**21}]},
+    }
+    if result := results.get(asked.get("method")):
+        print(json.dumps({"jsonrpc": "2.0", "id": asked["id"], "result": result}), flush=True)
+"""
+
+
+@pytest.fixture(params=["one server", "a hub"])
+async def front(request):
+    """Either kind of `seawall mcp`, and a function that gives its reply to a message."""
+    wall = Seawall(
+        {
+            "dependency": {"docs": {"command": [sys.executable, "-c", PLAIN]}},
+            "hub": {"all": {"servers": ["docs"]}},
+            "gateway": {"max_buffered": "4MiB"},
+        }
+    )
+    lines = asyncio.Queue()
+    if request.param == "a hub":
+        proxy = HubProxy(wall._runtime, "all", lines.put)
+    else:
+        proxy = Proxy(wall._runtime, "docs", (), lines.put)
+
+    async def say(message):
+        await proxy.take(json.dumps(message).encode())
+        return json.loads(await asyncio.wait_for(lines.get(), 20))
+
+    yield proxy, say
+    await proxy.stop()
+
+
+async def test_a_bad_request_that_starts_like_a_response_is_refused(front):
+    _, say = front
+    refused = await say({"jsonrpc": "2.0", "id": 7, "trace": 1, "method": "tools/call"})
+    assert (refused["id"], refused["error"]["code"]) == (7, -32602)
+
+
+async def test_an_answer_counts_against_the_memory(front):
+    proxy, say = front
+    assert proxy.runtime.memory.take(None, 2**21)  # So that no request may outgrow its share.
+    assert "max_buffered" in (await say(rpc("tools/call", 1, name="a")))["error"]["message"]
+
+
+async def test_the_end_of_input_does_not_wait_for_a_listener(front):
+    proxy, _ = front
+    meta = {
+        "io.modelcontextprotocol/protocolVersion": "2026-07-28",
+        "io.modelcontextprotocol/clientCapabilities": {},
+    }
+    await proxy.take(json.dumps(rpc("subscriptions/listen", 1, _meta=meta)).encode())
+    await asyncio.wait_for(proxy.finish(600), 20)
 
 
 async def test_open_requests_are_bounded_in_bytes():

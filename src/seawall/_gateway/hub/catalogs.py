@@ -10,8 +10,9 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from seawall._content.limits import Meter
 from seawall._gateway.hub.clients import Client
-from seawall._gateway.hub.connection import LONGEST_PAUSE, Connection, View
+from seawall._gateway.hub.connection import Connection, View
 from seawall._gateway.hub.pool import Pool
+from seawall._gateway.mcp.restarts import LONGEST_PAUSE
 from seawall._gateway.mcp.server import Server
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.limits.memory import footprint

@@ -13,7 +13,7 @@ from seawall._http.exchange import Exchange
 from seawall._http.headers import Headers
 from seawall._protocols.common import jsonrpc
 from seawall._protocols.common.jsonrpc import INTERNAL_ERROR, METHOD_NOT_FOUND, Json
-from seawall._protocols.mcp.messages import cancellation, fresh_id
+from seawall._protocols.mcp.messages import cancellation, fresh_id, member_of
 from seawall._protocols.mcp.revisions import (
     LEVEL_KEY,
     LEVELS,
@@ -67,7 +67,7 @@ class Client:
 
     def __init__(self, tenant: str | None, profile: str, id: str | None = None) -> None:
         self.tenant, self.profile, self.id = tenant, profile, id
-        self.requests: dict[object, tuple[Output | None, asyncio.Task[Any]]] = {}
+        self.requests: dict[object, tuple[Output, asyncio.Task[Any]]] = {}
         self.attachments: dict[Attachment, None] = {}
         self._queued: dict[bytes, None] = {}
         self._asked: dict[object, asyncio.Future[Json]] = {}
@@ -125,10 +125,12 @@ class Client:
         finally:
             del self._asked[id]
 
-    def answered(self, response: Json) -> None:
-        if (answer := self._asked.get(response.get("id"))) is not None and not answer.done():
-            key = "result" if response.get("error") is None else "error"
-            answer.set_result({key: response[key]})
+    def answered(self, response: Json) -> bool:
+        """Whether a server's request was waiting for it."""
+        if (answer := self._asked.get(response.get("id"))) is None or answer.done():
+            return False
+        answer.set_result(member_of(response))
+        return True
 
     def close(self) -> None:
         self.is_closed = True

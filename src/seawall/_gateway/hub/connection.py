@@ -13,11 +13,12 @@ from seawall._content.limits import Meter
 from seawall._engine.api import DependencyState
 from seawall._gateway.hub.audience import Audience
 from seawall._gateway.hub.clients import Client
-from seawall._gateway.hub.handshake import SEAWALL, Greeting, NoHandshake, request_of, shake_hands
+from seawall._gateway.hub.handshake import SEAWALL, Greeting, NoHandshake, shake_hands
 from seawall._gateway.hub.http_transports import SseTransport, StreamableTransport
 from seawall._gateway.hub.transport import StdioTransport, Transport, Work
 from seawall._gateway.links import Link
 from seawall._gateway.mcp.messages import LISTEN, Answer
+from seawall._gateway.mcp.restarts import LONGEST_PAUSE, Restarts
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._protocols.common.jsonrpc import Json
 from seawall._protocols.mcp import messages as mcp
@@ -25,15 +26,12 @@ from seawall._protocols.mcp.catalog import KINDS
 from seawall._protocols.mcp.handshakes import not_sent
 from seawall._protocols.mcp.revisions import LEVELS, ROOTS_CHANGED, STATELESS, with_envelope
 from seawall._protocols.mcp.roots import RootsGate
-from seawall._util.backoff import exponential, pauses
+from seawall._util.backoff import pauses
 from seawall._util.clock import detached, now
 from seawall._util.single_flight import SingleFlight
 
-FIRST_PAUSE, LONGEST_PAUSE = 0.1, 30.0
 #: A call waits out a pause of up to this long, and is refused during a longer one.
 _WORTH_WAITING = 1.0
-#: A run this long shows that the server is not crashing at start.
-_STEADY = 10.0
 _CHANGES = frozenset(kind.changed for kind in KINDS.values())
 
 
@@ -93,8 +91,7 @@ class Connection:
         self._opening: SingleFlight[Transport] = SingleFlight()
         self._settling: SingleFlight[None] = SingleFlight()
         self._listening: asyncio.Task[None] | None = None
-        self._restart: asyncio.TimerHandle | None = None
-        self._failures, self._not_before, self._why = 0, 0.0, ""
+        self._restarts, self._not_before, self._why = Restarts(), 0.0, ""
         self._level: str | None = None
         self._has_new_roots = False
 
@@ -162,7 +159,8 @@ class Connection:
         if self.link is None:
             transport = StdioTransport(self._hear)
             await transport.open(self.dep.name, self.dep.settings)
-            stateless &= self._failures % 2 == 0  # Some servers die of a method they don't know.
+            # Some servers die of a method that they don't know.
+            stateless &= self._restarts.failures % 2 == 0
         elif kind == "sse":
             transport, stateless = SseTransport(self._hear, self.link(), credentials), False
             await transport.open()
@@ -175,7 +173,9 @@ class Connection:
                 transport.gate = self._gate_for(transport, holds=False)
             else:
                 for uri in list(self.audience.subscribers):
-                    await transport.ask(request_of("resources/subscribe", {"uri": uri}), Meter())
+                    await transport.ask(
+                        mcp.request_of("resources/subscribe", {"uri": uri}), Meter()
+                    )
         except BaseException:
             self.audience.withdraw()
             await transport.close(at_once=True)
@@ -184,7 +184,7 @@ class Connection:
 
     def _gate_for(self, transport: Transport, *, holds: bool) -> RootsGate:
         def ping() -> Awaitable[Answer]:
-            return transport.ask(request_of("ping", {}), Meter())
+            return transport.ask(mcp.request_of("ping", {}), Meter())
 
         gate = RootsGate(self.audience.roots, self.dep.name, ping, holds=holds)
         transport.ended.add_done_callback(lambda _: gate.server_ended(), context=detached())
@@ -198,16 +198,12 @@ class Connection:
             return False
         return self.audience.hear(transport, message, work)
 
-    def _failed(self, reason: str) -> None:
+    def _failed(self, reason: str, lived: float = 0.0) -> None:
         """Back off. Calls may still try a server over HTTP, where its breaker limits them."""
-        pause = exponential(FIRST_PAUSE, LONGEST_PAUSE, self._failures)
-        self._failures, self._why = self._failures + 1, reason
+        pause, self._why = self._restarts.pause_after(lived), reason
         self._not_before = now() + pause if self.link is None else 0.0
         if not self.is_closed and (self.audience.subscribers or not self.is_pristine):
-            if self._restart is not None:
-                self._restart.cancel()
-            loop = asyncio.get_running_loop()
-            self._restart = loop.call_later(pause, self._reopen, context=detached())
+            self._restarts.later(pause, self._reopen)
 
     def _reopen(self) -> None:
         if self.transport is None and (self.link is None or self.audience.subscribers):
@@ -219,8 +215,7 @@ class Connection:
         self.transport, reason = None, transport.ended.result()
         self._stop_tasks()
         self.dep.runtime.keep(asyncio.create_task(transport.close(), context=detached()))
-        self._failures = 0 if lived >= _STEADY else self._failures
-        self._failed(reason)
+        self._failed(reason, lived)
         self.dep.warn_rarely("server", "lost", reason)
 
     def _stop_tasks(self) -> None:
@@ -233,7 +228,7 @@ class Connection:
         transport = await self.open()
         if transport.version == STATELESS:
             params = params | {"_meta": with_envelope({}, self.capabilities, SEAWALL, None)}
-        return await transport.ask(request_of(method, params), meter)
+        return await transport.ask(mcp.request_of(method, params), meter)
 
     def is_ready_for(self, client: Client) -> bool:
         transport = self.transport
@@ -328,10 +323,8 @@ class Connection:
             client.attachments.pop(self, None)
         self._stop_tasks()
         self._settling.cancel()
-        if self._restart is not None:
-            self._restart.cancel()
-        if (opening := self._opening.task) is not None and opening.cancel():
-            await asyncio.wait([opening])
+        self._restarts.cancel()
+        await self._opening.stop()
         if transport is not None:
             await transport.close(at_once=at_once)
 

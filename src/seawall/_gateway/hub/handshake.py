@@ -12,7 +12,7 @@ from seawall._gateway.hub.transport import Transport
 from seawall._gateway.mcp.messages import Answer
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._protocols.common.jsonrpc import Json
-from seawall._protocols.mcp.messages import fresh_id, object_in
+from seawall._protocols.mcp.messages import object_in, request_of
 from seawall._protocols.mcp.revisions import STATELESS, WITH_HANDSHAKE, with_envelope
 
 SEAWALL = {"name": "seawall", "version": version("seawall")}
@@ -30,10 +30,6 @@ class Greeting(NamedTuple):
 
 class NoHandshake(Failure):
     """The server has turned down every revision."""
-
-
-def request_of(method: str, params: Json) -> Json:
-    return {"jsonrpc": "2.0", "id": fresh_id(), "method": method, "params": params}
 
 
 async def shake_hands(transport: Transport, capabilities: Json, *, stateless: bool) -> Greeting:

@@ -16,7 +16,7 @@ from seawall._gateway.hub.transport import (
     Transport,
     Work,
     counted,
-    written_in_turns,
+    written,
 )
 from seawall._gateway.links import Events, Link, refuse_redirect
 from seawall._gateway.mcp.messages import Answer, mirrors_of, parse
@@ -102,11 +102,7 @@ class StreamableTransport(_Http):
         sent = UpstreamRequest(self._link, headers, "")
         if work is not None:
             sent.on_pause = work.inbound.output.pause
-        body = (
-            await written_in_turns(message, work)
-            if work and work.is_large
-            else jsonrpc.dumps(message)
-        )
+        body = await written(message, work)
         try:
             await sent.send("POST", body)
         except Failure as failure:
@@ -253,7 +249,7 @@ class SseTransport(_Http):
     async def _cancel(self, id: object) -> None:
         """Nothing answers a cancellation, so a ping follows it."""
         await self.tell(mcp.cancellation(id))
-        await self.ask({"jsonrpc": "2.0", "id": mcp.fresh_id(), "method": "ping"}, None)
+        await self.ask(mcp.request_of("ping"), None)
 
     async def tell(self, message: Json) -> None:
         with await self._send("POST", self._headers, jsonrpc.dumps(message), self._target) as reply:

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Iterator
 from functools import partial
 
 from seawall._content.limits import Meter
-from seawall._engine.api import DependencyState, Scope
+from seawall._engine.api import DependencyState
 from seawall._gateway.front import FrontContext
 from seawall._gateway.hub.calls import HubRelay, PausedCalls, answers_for, take_roots
 from seawall._gateway.hub.catalogs import Catalogs
@@ -19,16 +19,14 @@ from seawall._gateway.hub.pool import Pool, can_be_asked
 from seawall._gateway.mcp.messages import Answer, Request
 from seawall._gateway.mcp.server import Servers
 from seawall._gateway.mcp.tasks import may_become_a_task
-from seawall._policy.budget import UNLIMITED
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._protocols.common.jsonrpc import INTERNAL_ERROR, INVALID_PARAMS, Json, Malformed
-from seawall._protocols.common.metadata import Limits, MalformedBudget, clamped, read_budget
+from seawall._protocols.common.metadata import Limits
 from seawall._protocols.mcp import messages as mcp
 from seawall._protocols.mcp.catalog import TOOLS, Catalog
 from seawall._protocols.mcp.names import label_of
 from seawall._protocols.mcp.revisions import CAPABILITIES_KEY, ROOTS
 from seawall._services.ownership import Owner
-from seawall._util.clock import now
 
 #: How often a server of 2026-07-28 may ask a session for input in one call.
 MAX_ROUNDS = 10
@@ -36,7 +34,6 @@ MAX_ROUNDS = 10
 MAX_SUBSCRIPTIONS, MAX_URI = 256, 2_048
 #: In bytes, of the subscriptions of all the clients that share one process or session.
 MAX_FOLLOWED, _COST_OF_A_FOLLOWER = 2 * 2**20, 200
-_MAY_ASK = (mcp.CALL_TOOL, "prompts/get", "resources/read")
 
 
 class Members(dict[str, "Member"]):
@@ -109,7 +106,7 @@ class Member:
     async def _call_across_revisions(self, inbound: Inbound) -> Answer:
         """For a client of 2026-07-28, to which a server of 2025 may put questions."""
         request = inbound.request
-        is_first = "requestState" not in request.params and request.method in _MAY_ASK
+        is_first = "requestState" not in request.params and request.method in mcp.WORK
         needs_roots = is_first and self.pool.takes_roots and inbound.client.can_answer(ROOTS)
         if needs_roots and (question := take_roots(inbound)) is not None:
             return question
@@ -132,11 +129,7 @@ class Member:
 
     async def _run(self, inbound: Inbound, request: Request) -> Answer:
         client, owner, home = inbound.client, None, None
-        try:
-            limits = clamped(read_budget(request.meta), self._budget)
-            key = request.key(inbound.key)
-        except MalformedBudget as bad:
-            raise Malformed(INVALID_PARAMS, str(bad)) from None
+        scope, key = request.scope_and_key(client.tenant, self._budget, inbound.key)
         if client.tenant is not None:
             await self.server.owners.check_related(client.tenant, request)
         if "requestState" in request.params:
@@ -144,9 +137,7 @@ class Member:
         elif self._has_replicas and (home := await self._home_of(client, request)) is not None:
             owner = Owner(self.dep.name, home.url or "")
         relay = HubRelay(self.server, request, inbound, self._members.pool, self._schema_of)
-        answer = await relay.run(
-            Scope(UNLIMITED.narrowed(limits, now()), client.tenant), key, owner
-        )
+        answer = await relay.run(scope, key, owner)
         if relay.lost_session and home is not None:
             self.pool.retire(home)
             return await self._run(inbound, request)

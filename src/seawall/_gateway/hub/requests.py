@@ -8,7 +8,13 @@ from seawall._gateway.hub.clients import Client
 from seawall._gateway.mcp.messages import Answer, Request
 from seawall._http.headers import Headers
 from seawall._protocols.common.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, dumps, loads
-from seawall._protocols.mcp.messages import CANCELLED, HEADER_MISMATCH, VERSION_HEADER, VERSION_KEY
+from seawall._protocols.mcp.messages import (
+    CANCELLED,
+    HEADER_MISMATCH,
+    VERSION_HEADER,
+    VERSION_KEY,
+    WORK,
+)
 from seawall._protocols.mcp.revisions import (
     CAPABILITIES_KEY,
     ROOTS_CHANGED,
@@ -17,8 +23,6 @@ from seawall._protocols.mcp.revisions import (
     WITH_HANDSHAKE,
     profile_of,
 )
-
-_NAMED = ("tools/call", "prompts/get", "resources/read")
 
 
 def check_envelope(request: Request, headers: Headers | None) -> Answer | None:
@@ -43,7 +47,7 @@ def check_envelope(request: Request, headers: Headers | None) -> Answer | None:
     if headers is not None and (
         header is None
         or "mcp-method" not in headers
-        or (request.method in _NAMED and "mcp-name" not in headers)
+        or (request.method in WORK and "mcp-name" not in headers)
     ):
         reason = "the headers MCP-Protocol-Version, Mcp-Method and Mcp-Name must repeat the body"
         return Answer.of_error(id, HEADER_MISMATCH, reason, 400)

@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from seawall._config.dependency import DependencySettings
 from seawall._content.limits import Meter
 from seawall._engine.api import RemoteAttempt
-from seawall._gateway.holdings import dumps_large
 from seawall._gateway.hub.clients import Inbound
-from seawall._gateway.mcp.child import KeptChild
+from seawall._gateway.mcp.child import KeptChild, ask_child
 from seawall._gateway.mcp.messages import Answer
 from seawall._gateway.mcp.relay import Relay
 from seawall._http.headers import Headers
@@ -22,10 +21,9 @@ from seawall._policy.outcome import Executed
 from seawall._protocols.common import jsonrpc
 from seawall._protocols.common.jsonrpc import Json
 from seawall._protocols.mcp.handshakes import NOT_READY
-from seawall._protocols.mcp.messages import cancellation
 from seawall._protocols.mcp.roots import RootsGate
 from seawall._util.clock import now
-from seawall.integrations._mcp_process import Child, patience_of
+from seawall.integrations._mcp_process import Child
 
 #: What a server gets of the gateway's environment, which holds the secrets of all the others.
 INHERITED = frozenset(
@@ -53,10 +51,6 @@ class Work:
     relay: Relay
     remote: RemoteAttempt
     headers: Headers
-
-    @property
-    def is_large(self) -> bool:
-        return len(self.relay.request.raw) > jsonrpc.SLICE
 
 
 #: Takes a server's notification or request, with the call that it came in if that is known.
@@ -117,10 +111,8 @@ class Transport(ABC):
             await asyncio.sleep(self._paid_until - at + 0.05)
 
 
-async def written_in_turns(message: Json, work: Work) -> bytes:
-    """`jsonrpc.dumps` for a call that `is_large`."""
-    async with work.remote.before_sending("the request was not written in time"):
-        return await dumps_large(message, len(work.relay.request.raw), work.inbound.origin)
+async def written(message: Json, work: Work | None) -> bytes:
+    return await work.relay.written(work.remote, message) if work else jsonrpc.dumps(message)
 
 
 def counted(answer: Answer, work: Work | None) -> Answer:
@@ -143,10 +135,6 @@ class _PacedChild(KeptChild):
             await self.pace(len(line))
 
 
-def _parse(line: bytes) -> Json:
-    return jsonrpc.read(line, exact=False)
-
-
 class StdioTransport(Transport):
     _child: _PacedChild
 
@@ -154,9 +142,8 @@ class StdioTransport(Transport):
         assert settings.command is not None
         env = {key: value for key, value in os.environ.items() if key.upper() in INHERITED}
         env |= settings.environment()
-        self._child = await _PacedChild.start(
-            settings.command, env, settings.working_dir, _parse, self._take, name
-        )
+        self._child = _PacedChild(name, self._take)
+        await self._child.start(settings.command, env, settings.working_dir)
         self._child.pace, self.ended = self.pace, self._child.ended
 
     async def _take(self, child: Child, line: bytes, message: Json) -> None:
@@ -166,24 +153,12 @@ class StdioTransport(Transport):
             await self.heard(message, None, len(line))
 
     async def ask(self, message: Json, meter: Meter | None, work: Work | None = None) -> Answer:
-        child, id = self._child, message["id"]
-        line = (
-            await written_in_turns(message, work)
-            if work and work.is_large
-            else jsonrpc.dumps(message)
-        )
-        if child.stalled and work is not None:
-            async with work.remote.before_sending(NOT_READY):
+        child, line = self._child, await written(message, work)
+        remote = None if work is None else work.remote
+        if child.stalled and remote is not None:
+            async with remote.before_sending(NOT_READY):
                 await child.writable()
-        try:
-            raw, parsed = await child.ask(id, line, meter or Meter(), is_work=work is not None)
-        except BaseException:
-            if work is None:
-                child.write(jsonrpc.dumps(cancellation(id)))
-            elif child.alive:
-                work.remote.cancel(child.cancel(id, patience_of(work.remote)))
-            raise
-        return counted(Answer(parsed, raw), work)
+        return counted(await ask_child(child, message["id"], line, meter or Meter(), remote), work)
 
     async def tell(self, message: Json) -> None:
         await self._child.writable()

@@ -1,4 +1,4 @@
-"""A stdio server that cannot outlive the gateway, and whose stderr goes to the log."""
+"""The gateway's stdio servers: a request to one, and a process that cannot outlive the gateway."""
 
 from __future__ import annotations
 
@@ -8,13 +8,15 @@ import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
 
-from seawall._engine.api import Log
-from seawall._policy.faults import Fault, refusal
+from seawall._content.limits import Meter
+from seawall._engine.api import Log, RemoteAttempt
+from seawall._gateway.mcp.messages import Answer
+from seawall._protocols.common import jsonrpc
 from seawall._protocols.mcp.lines import Lines, Unread
+from seawall._protocols.mcp.messages import Json, cancellation
 from seawall._util.clock import now
-from seawall.integrations._mcp_process import Child, Hear, Parse
+from seawall.integrations._mcp_process import Child, Hear, patience_of
 
 _KEEPER = str(Path(__file__).with_name("keeper.py"))
 #: Of stderr, a process gets this many lines of this many bytes into the log in each window.
@@ -23,49 +25,57 @@ MAX_LINES, MAX_LINE, WINDOW = 100, 2_000, 10.0
 _log = Log()
 
 
-class KeptChild(Child):
-    """On POSIX it runs under `keeper.py`, which ends its whole tree when the lifeline closes."""
+def parse_line(line: bytes) -> Json:
+    return jsonrpc.read(line, exact=False)
 
-    _name = "server"
+
+async def ask_child(
+    child: Child, id: object, line: bytes, meter: Meter, remote: RemoteAttempt | None = None
+) -> Answer:
+    """If this ends early it cancels the request, and `remote` keeps its slot until that is seen."""
+    try:
+        raw, message = await child.ask(id, line, meter, is_work=remote is not None)
+    except BaseException:
+        if remote is None:
+            child.write(jsonrpc.dumps(cancellation(id)))
+        elif child.alive:
+            remote.cancel(child.cancel(id, patience_of(remote)))
+        raise
+    return Answer(message, raw)
+
+
+class KeptChild(Child):
+    """On POSIX it runs under `keeper.py`, which ends its whole tree when the lifeline closes.
+
+    Its stderr goes to the log.
+    """
+
     _lifeline: int | None = None
     _lines_left, _window_ends = 0, 0.0
 
-    def __init__(self, parse: Parse, hear: Hear) -> None:
-        super().__init__(parse, hear)
-        self._errors = Lines()
+    def __init__(self, name: str, hear: Hear) -> None:
+        """`name` begins the lines in the log."""
+        super().__init__(parse_line, hear)
+        self._name, self._errors = name, Lines()
 
-    @classmethod
-    async def start(
-        cls,
-        command: Sequence[str],
-        env: Mapping[str, str],
-        cwd: Path | None,
-        parse: Parse,
-        hear: Hear,
-        name: str = "server",
-    ) -> Self:
-        """Raises `Failure`. `name` begins the lines in the log."""
-        child, theirs = cls(parse, hear), None
-        child._name = name
-        options: dict[str, Any] = {"env": dict(env), "cwd": cwd}
+    async def _spawn(
+        self, command: Sequence[str], env: Mapping[str, str], cwd: Path | None
+    ) -> None:
+        program = _found(command[0], env, cwd)
+        if sys.platform == "win32":
+            await super()._spawn([program, *command[1:]], env, cwd)
+            return
+        theirs, self._lifeline = os.pipe()
+        words = [sys.executable, "-IS", _KEEPER, str(theirs), *command]
         try:
-            words = [_found(command[0], env, cwd), *command[1:]]
-            if sys.platform != "win32":
-                theirs, child._lifeline = os.pipe()
-                words = [sys.executable, "-IS", _KEEPER, str(theirs), *command]
-                options |= {"pass_fds": [theirs], "start_new_session": True}
-            await child._loop.subprocess_exec(lambda: child, *words, **options)
-        except BaseException as error:
-            child._cut_lifeline()
-            if not isinstance(error, OSError | ValueError):
-                raise
-            why = getattr(error, "strerror", None) or type(error).__name__
-            what = getattr(error, "filename", None) or command[0]
-            raise refusal(Fault.NOT_SENT, f"cannot start the server: {what}: {why}") from None
+            await self._loop.subprocess_exec(
+                lambda: self, *words, env=env, cwd=cwd, pass_fds=[theirs], start_new_session=True
+            )
+        except BaseException:
+            self._cut_lifeline()
+            raise
         finally:
-            if theirs is not None:
-                os.close(theirs)
-        return child
+            os.close(theirs)
 
     def _cut_lifeline(self) -> None:
         if self._lifeline is not None:

@@ -27,11 +27,9 @@ from seawall._policy.faults import Failure, Fault
 from seawall._policy.outcome import Executed
 from seawall._protocols.common.jsonrpc import (
     INTERNAL_ERROR,
-    INVALID_PARAMS,
     INVALID_REQUEST,
     Malformed,
 )
-from seawall._protocols.common.metadata import MalformedBudget
 from seawall._protocols.mcp.lines import Unread
 from seawall._protocols.mcp.messages import (
     CALL_TOOL,
@@ -156,11 +154,8 @@ class McpFront(Front):
     async def _call(self, request: Request, caller: Caller, route: Route) -> Answer:
         exchange, tenant, session = caller.exchange, caller.tenant, caller.session
         server, owner = self.servers[route.dep], None if session is None else session.owner
-        try:
-            scope = self.app.scope(route, tenant, request.meta)
-            key = request.key(None if caller.in_batch else exchange.headers.get("idempotency-key"))
-        except MalformedBudget as bad:
-            raise Malformed(INVALID_PARAMS, str(bad), request.id) from None
+        header = None if caller.in_batch else exchange.headers.get("idempotency-key")
+        scope, key = request.scope_and_key(tenant, route.budget, header)
         if "requestState" in request.params:
             began_at = await server.owners.of_state(tenant, request)
             owner = owner or began_at

@@ -9,7 +9,6 @@ from typing import Any
 from seawall._content.limits import Meter
 from seawall._engine.api import RemoteAttempt, current_attempt
 from seawall._gateway.front import FrontContext
-from seawall._gateway.holdings import dumps_large
 from seawall._gateway.mcp.messages import Answer, Request
 from seawall._gateway.mcp.owners import Session
 from seawall._gateway.mcp.relay import Relay
@@ -20,7 +19,7 @@ from seawall._gateway.mcp.upstream import UpstreamRequest, ask
 from seawall._http.exchange import Exchange
 from seawall._http.headers import Headers, for_caller
 from seawall._policy.faults import Failure, Fault
-from seawall._protocols.common import jsonrpc, sse
+from seawall._protocols.common import sse
 from seawall._protocols.mcp.messages import SESSION_HEADER, Json
 from seawall._protocols.mcp.questions import heed_question
 
@@ -120,12 +119,7 @@ class HttpRelay(Relay):
             # With a store there are other processes, to which the caller might come back.
             sent.on_pause = self._caller.pause
         id = message["id"]
-        if (size := len(self.request.raw)) <= jsonrpc.SLICE:
-            body = jsonrpc.dumps(message)
-        else:
-            async with remote.before_sending("the request was not written in time"):
-                body = await dumps_large(message, size, origin)
-        await sent.send("POST", body)
+        await sent.send("POST", await self.written(remote, message))
         # Before 2026, hanging up does not cancel: the work goes on, and so must its slot.
         origin.outlives = not self.request.stateless
         self.awaited.append(remote)

@@ -11,12 +11,14 @@ from collections.abc import Callable
 from typing import Any
 
 from seawall._content.violation import Violation
-from seawall._engine.api import MAX_LABEL_LENGTH, Lazy
+from seawall._engine.api import MAX_LABEL_LENGTH, Lazy, Scope
 from seawall._gateway.front import JSON
 from seawall._gateway.holdings import Holdings, dumps_large
 from seawall._gateway.links import parse_large
 from seawall._http.exchange import Exchange
 from seawall._http.headers import Headers
+from seawall._policy.budget import UNLIMITED
+from seawall._policy.budget import Limits as AnyLimits
 from seawall._policy.faults import Failure
 from seawall._policy.fingerprint import sorted_json
 from seawall._policy.limits.memory import size_of_objects
@@ -31,11 +33,18 @@ from seawall._protocols.common.jsonrpc import (
     Malformed,
     Spelling,
 )
-from seawall._protocols.common.metadata import IDEMPOTENCY_KEY, read_key
+from seawall._protocols.common.metadata import (
+    IDEMPOTENCY_KEY,
+    MalformedBudget,
+    clamped,
+    read_budget,
+    read_key,
+)
 from seawall._protocols.common.refusal import in_words, is_429, retry_after_header, write_refusal
 from seawall._protocols.mcp import messages as mcp
 from seawall._protocols.mcp.messages import CALL_TOOL, VERSION_HEADER, VERSION_KEY, is_stateless
 from seawall._protocols.mcp.revisions import header_text
+from seawall._util.clock import CLOCK
 
 LISTEN, TASK_RESULT = "subscriptions/listen", "tasks/result"
 ABOUT_A_TASK = frozenset({"tasks/get", "tasks/update", "tasks/cancel", TASK_RESULT})
@@ -45,9 +54,8 @@ PASSTHROUGH = ABOUT_A_TASK | {
     *("tools/list", "prompts/list", "resources/list", "resources/templates/list", "tasks/list"),
     *("resources/subscribe", "resources/unsubscribe"),
 }
-READS = frozenset({"resources/read", "prompts/get", "completion/complete"})
 
-_KNOWN = PASSTHROUGH | READS | {CALL_TOOL}
+_KNOWN = PASSTHROUGH | mcp.READS | {CALL_TOOL}
 _KNOWN_FOLDED = frozenset(method.casefold() for method in _KNOWN)
 #: The parameter that the Mcp-Name header repeats.
 _NAMED_BY = {CALL_TOOL: "name", "prompts/get": "name", "resources/read": "uri"} | dict.fromkeys(
@@ -121,7 +129,7 @@ class Request(Lazy):
     @classmethod
     def own(cls, method: str, params: Json) -> Request:
         """A request of the gateway's own."""
-        return cls.of({"jsonrpc": "2.0", "id": mcp.fresh_id(), "method": method, "params": params})
+        return cls.of(mcp.request_of(method, params))
 
     @property
     def is_call(self) -> bool:
@@ -144,9 +152,17 @@ class Request(Lazy):
     def _mismatch(self, header: str) -> Malformed:
         return Malformed(mcp.HEADER_MISMATCH, f"the {header} header contradicts the body", self.id)
 
-    def key(self, header: str | None = None) -> str | None:
-        """The idempotency key that the caller chose, if it did. Raises MalformedBudget."""
-        return read_key(self.meta if header is None else {IDEMPOTENCY_KEY: header} | self.meta)
+    def scope_and_key(
+        self, tenant: str | None, most: AnyLimits, header: str | None = None
+    ) -> tuple[Scope, str | None]:
+        """The caller's budget within `most`, which starts now, and the idempotency key that it
+        chose in `_meta` or in a `header`. Raises Malformed."""
+        try:
+            limits = clamped(read_budget(self.meta), most)
+            key = read_key(self.meta if header is None else {IDEMPOTENCY_KEY: header} | self.meta)
+        except MalformedBudget as bad:
+            raise Malformed(INVALID_PARAMS, str(bad), self.id) from None
+        return Scope(UNLIMITED.narrowed(limits, CLOCK.get()()), tenant), key
 
     def input(self) -> Any:
         """What the call is about, as plain JSON that a review can show and replay."""

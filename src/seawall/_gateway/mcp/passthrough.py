@@ -56,11 +56,6 @@ class Streams:
             sent.close()
 
 
-def _is_an_outage(answer: Answer) -> bool:
-    """Such a status would end some clients' sessions, so they get the gateway's own words."""
-    return answer.status == 429 or answer.status >= 500
-
-
 class Passthrough:
     """One request that goes straight to a server, however full or broken its dependency is.
 
@@ -133,7 +128,7 @@ class Passthrough:
                     continue
                 break
             status = sent.reply.status
-            if not (turns.left and repeatable) or (status < 500 and status != 429):
+            if not (turns.left and repeatable and mcp.is_outage(status)):
                 return sent
             sent.close()
             failures.append(mcp.failure_of_error(None, status, sent.reply.headers))
@@ -182,7 +177,8 @@ class Passthrough:
             async with self._waiting(method, sent):
                 answer = await sent.answer(request.id, Meter(), self._relay, self._exchange)
             self._count(method, sent, failure := answer.failure())
-            if failure is not None and _is_an_outage(answer) and is_past_handshake(self._exchange):
+            # Such a status would end some clients' sessions, so they get the gateway's own words.
+            if failure and mcp.is_outage(answer.status) and is_past_handshake(self._exchange):
                 raise failure
         await server.check_answer(tenant, request, answer, target := sent.link.owner.dependency)
         if target != server.dep.name:

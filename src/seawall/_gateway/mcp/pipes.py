@@ -9,15 +9,15 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from concurrent.futures import CancelledError
-from typing import Protocol
 
 from seawall._config.problems import ConfigError, Problem
 from seawall._config.root import Config
 from seawall._engine.api import Runtime
+from seawall._gateway.mcp.stdio_front import StdioFront, Write
 from seawall._policy.faults import Failure
-from seawall._protocols.mcp.lines import Lines, Unread
+from seawall._protocols.mcp.lines import Lines
 from seawall._services.startup import start_services
 
 _CHUNK = 64 * 2**10
@@ -26,20 +26,7 @@ _LAST_ANSWERS = 5.0
 _CLEAN_UP = 1.0
 
 
-class Proxy(Protocol):
-    """What stands between the client and one server, or a hub's."""
-
-    runtime: Runtime
-
-    async def start(self) -> None: ...
-    async def take(self, line: bytes | Unread) -> None: ...
-    async def finish(self, seconds: float) -> None: ...
-    def terminate(self) -> None: ...
-    async def stop(self) -> None: ...
-
-
-#: Is given the function that sends the client one line.
-MakeProxy = Callable[[Runtime, Callable[[bytes], Awaitable[None]]], Proxy]
+MakeProxy = Callable[[Runtime, Write], StdioFront]
 
 
 def run(config: Config, make: MakeProxy) -> None:
@@ -75,7 +62,7 @@ async def _serve(config: Config, make: MakeProxy, output: int) -> None:
         await runtime.aclose(_CLEAN_UP)
 
 
-def _read(proxy: Proxy, loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
+def _read(proxy: StdioFront, loop: asyncio.AbstractEventLoop, stop: asyncio.Event) -> None:
     """On a thread, because an event loop cannot wait on a file, or on a pipe under Windows."""
     lines, limit = Lines(), proxy.runtime.config.gateway.max_body
     with contextlib.suppress(RuntimeError, CancelledError):  # The loop has stopped first.

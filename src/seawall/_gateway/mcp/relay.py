@@ -22,7 +22,7 @@ from seawall._engine.api import (
 )
 from seawall._gateway.holdings import dumps_large
 from seawall._gateway.links import parse_large
-from seawall._gateway.mcp.messages import READS, Answer, Request
+from seawall._gateway.mcp.messages import Answer, Request
 from seawall._gateway.mcp.owners import STATE, TASK, TOOL
 from seawall._gateway.mcp.server import Server
 from seawall._gateway.mcp.tasks import Ask, may_become_a_task
@@ -84,6 +84,13 @@ class Relay(ABC):
         """A tool's definition in the form in which the caller's listings have it approved."""
         return tool
 
+    async def written(self, remote: RemoteAttempt, message: Json) -> bytes:
+        """`message` as bytes. A large one lets the event loop turn. Raises `Failure`."""
+        if (size := len(self.request.raw)) <= jsonrpc.SLICE:
+            return jsonrpc.dumps(message)
+        async with remote.before_sending("the request was not written in time"):
+            return await dumps_large(message, size, self.origin)
+
     def heard(self, call: Call, message: Json) -> None:
         """The caller gets a message that comes before the answer, so nothing may be repeated."""
         self._streamed = True
@@ -112,7 +119,7 @@ class Relay(ABC):
             skill=skill,
             key=key,
             input=request,
-            idempotent=True if request.method in READS else None,
+            idempotent=True if request.method in mcp.READS else None,
             peer=None if owner is None else owner.peer or None,
             from_model=bool(watched_until and watched_until > now()),
             front=True,

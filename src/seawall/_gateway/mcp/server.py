@@ -104,7 +104,7 @@ class Server:
         if method == "tools/list":
             await self._check_listing(tenant, request, answer, source)
         elif method == "tasks/list" and tenant is not None:
-            tasks = _objects_in(result, "tasks")
+            tasks = mcp.objects_in(result, "tasks")
             ids = [str(task.get("taskId")) for task in tasks]
             owners = await self.owners.table.owners(tenant, TASK, ids)
             if None in owners and (doubt := self.owners.table.doubt()):
@@ -150,12 +150,10 @@ class Server:
         # Read again, so that the numbers in it keep every digit.
         page = jsonrpc.loads(answer.raw)["result"] if changes else answer.result or {}
         is_whole = not (request.params.get("cursor") or page.get("nextCursor"))
-        listed = _objects_in(page, "tools")
+        listed = mcp.objects_in(page, "tools")
         tools = await self.listed_tools(tenant, listed, source, is_whole=is_whole)
         if changes:
-            # A shared cache must not give one tenant's list to another.
-            private = {"cacheScope": "private"} if "cacheScope" in page else {}
-            answer.change(lambda whole: whole | {"tools": tools} | private)
+            answer.change(lambda whole: mcp.with_tools(whole, tools))
 
     async def _check_task(self, tenant: str | None, id_: str, task: Json) -> Json:
         """In 2026-07-28 a task has its result inside."""
@@ -204,8 +202,3 @@ class Servers(dict[DependencyState, Server]):
 
     def __missing__(self, dep: DependencyState) -> Server:
         return self.setdefault(dep, Server(dep))
-
-
-def _objects_in(holder: Json, key: str) -> list[Json]:
-    listed = holder.get(key)
-    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []

@@ -4,39 +4,31 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import contextvars
 import os
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from seawall._content.limits import Meter
-from seawall._engine.api import RemoteAttempt, Runtime, Scope
+from seawall._engine.api import RemoteAttempt, Runtime
+from seawall._gateway.mcp.child import ask_child
 from seawall._gateway.mcp.messages import ABOUT_A_TASK, PASSTHROUGH, Answer, Request
 from seawall._gateway.mcp.relay import Relay
 from seawall._gateway.mcp.server import Server
+from seawall._gateway.mcp.stdio_front import MAX_OPEN, StdioFront, Write
 from seawall._gateway.mcp.supervised import Setup, Supervised
 from seawall._gateway.mcp.tasks import Ask
-from seawall._policy.budget import UNLIMITED
 from seawall._policy.faults import Failure, Fault, refusal
-from seawall._policy.limits.memory import Account, footprint, no_room
-from seawall._policy.outcome import Executed
 from seawall._protocols.common import jsonrpc
-from seawall._protocols.common.jsonrpc import INVALID_PARAMS, INVALID_REQUEST, Json, Malformed
-from seawall._protocols.common.metadata import MalformedBudget, clamped, read_budget
+from seawall._protocols.common.jsonrpc import Json
 from seawall._protocols.mcp import messages as mcp
 from seawall._protocols.mcp.handshakes import NOT_READY
-from seawall._protocols.mcp.lines import Unread
 from seawall._protocols.mcp.questions import heed_answer, heed_question
 from seawall._protocols.mcp.revisions import ROOTS
 from seawall._protocols.mcp.roots import RootsGate
 from seawall._protocols.mcp.tools import server_of
 from seawall._util.bounded import BoundedMap
-from seawall._util.clock import now
-from seawall.integrations._mcp_process import Child, patience_of
-
-#: Requests of the client's, and of the server's, that may await their answers at once.
-MAX_OPEN = 1_024
+from seawall.integrations._mcp_process import Child
 
 
 class _Question(NamedTuple):
@@ -45,22 +37,11 @@ class _Question(NamedTuple):
     method: str
 
 
-class Proxy:
-    """One client's connection.
+class Proxy(StdioFront):
+    """`command` starts the server, in place of the dependency's own."""
 
-    Args:
-        command: Starts the server, in place of the dependency's own `command`.
-        write: Sends the client one line, and returns when it has been taken.
-    """
-
-    def __init__(
-        self,
-        runtime: Runtime,
-        name: str,
-        command: Sequence[str],
-        write: Callable[[bytes], Awaitable[None]],
-    ) -> None:
-        self.runtime, self.write = runtime, write
+    def __init__(self, runtime: Runtime, name: str, command: Sequence[str], write: Write) -> None:
+        super().__init__(runtime, name, write)
         self.server = Server(runtime.dep(name))
         #: The calls that asked for progress, by their tokens.
         self.progress: dict[object, Callable[[Json], None]] = {}
@@ -69,7 +50,6 @@ class Proxy:
         self._command = command
         self._setup = Setup()
         self._supervised: dict[str, Supervised] = {}
-        self._open: dict[object, asyncio.Task[None]] = {}
         #: The servers' requests, by the ids that the client sees. A new run counts from 0 again,
         #: and must not be given an approval that was meant for the last.
         self._asked: BoundedMap[object, _Question] = BoundedMap(MAX_OPEN)
@@ -94,63 +74,22 @@ class Proxy:
     async def start(self) -> None:
         await self.main.child()
 
-    async def take(self, line: bytes | Unread) -> None:
-        """Act on one line from the client. It waits only while the client is not reading."""
-        limits = self.runtime.config.gateway
-        try:
-            if isinstance(line, Unread):
-                reason = f"the message is over {limits.max_body} bytes (max_body)"
-                raise Malformed(INVALID_REQUEST, reason)
-            request = Request(jsonrpc.loads(line, limits.max_nesting), line)
-            if not request.is_call:
-                await self._pass_on(request)
-            elif request.id in self._open:
-                raise Malformed(INVALID_REQUEST, "this 'id' is in use")
-            elif len(self._open) >= MAX_OPEN:
-                raise Malformed(INVALID_REQUEST, f"{MAX_OPEN} requests are open", request.id)
-            else:
-                task = asyncio.create_task(self._serve(request), context=contextvars.Context())
-                self._open[request.id] = task
-                task.add_done_callback(lambda _: self._close(request.id, task))
-        except Malformed as bad:
-            await self._refuse(line if isinstance(line, Unread) else Unread.of(line), bad)
+    def notified(self, notification: Request) -> None:
+        self._setup.note(notification)
+        for supervised in self._supervised.values():
+            if (running := supervised.running) is not None and not running.stalled:
+                running.write(notification.raw)
 
-    async def _refuse(self, line: Unread, bad: Malformed) -> None:
-        """Tell whoever waits on this line. An error with no id would leave them waiting."""
-        id = line.id if bad.id is None else bad.id
-        if line.is_answer and id in self._asked:
-            error = {"code": bad.code, "message": f"the client's answer: {bad.reason}"}
-            self._answer(self._asked.pop(id), {"error": error})
-            return
-        is_anothers = id in self._open or (line.is_answer and bad.id is None)
-        await self.write(jsonrpc.error(None if is_anothers else id, bad.code, bad.reason))
-
-    def _close(self, id: object, task: asyncio.Task[Any] | None) -> None:
-        if self._open.get(id) is task:
-            del self._open[id]
-
-    async def _pass_on(self, request: Request) -> None:
-        if not request.method:
-            if (question := self._asked.pop(request.id, None)) is not None:
-                key = "result" if request.message.get("error") is None else "error"
-                self._answer(question, {key: request.message.get(key)})
-        elif request.method == mcp.CANCELLED:
-            id = request.params.get("requestId")
-            if type(id) in (str, int) and id in self._open:
-                self._open[id].cancel()
-        else:
-            self._setup.note(request)
-            for supervised in self._supervised.values():
-                if (running := supervised.running) is not None and not running.stalled:
-                    running.write(request.raw)
-
-    def _answer(self, question: _Question, member: Json) -> None:
-        child, id, method = question
+    def answered(self, response: Json) -> bool:
+        if (question := self._asked.pop(response.get("id"), None)) is None:
+            return False
+        (child, id, method), member = question, mcp.member_of(response)
         member = self._setup.roots.to_give(member) if method == ROOTS else member
         child.write(jsonrpc.dumps({"jsonrpc": "2.0", "id": id} | member))
         heed_answer(id, self._calls_on(child))
         for gate in self._gates_of(child):
             gate.ended(id, answered=True)
+        return True
 
     def _calls_on(self, child: Child) -> list[RemoteAttempt]:
         return [remote for remote, where in self.calls.items() if where is child]
@@ -159,31 +98,13 @@ class Proxy:
         """One, or none if the server has ended."""
         return [each.gates[child] for each in self._supervised.values() if child in each.gates]
 
-    async def _serve(self, request: Request) -> None:
-        with contextlib.closing(Account(self.runtime.memory, None)) as held:
-            try:
-                if not held.resize(footprint(request.raw)):
-                    raise no_room(None)
-                serve = self._pass_through if request.method in PASSTHROUGH else self._call
-                answer = await serve(request)
-                if not held.resize(footprint(answer.raw)):
-                    raise no_room(None, Executed.UNKNOWN)
-            except Malformed as bad:
-                answer = Answer.of_error(request.id, bad.code, bad.reason)
-            except MalformedBudget as bad:
-                answer = Answer.of_error(request.id, INVALID_PARAMS, str(bad))
-            except Failure as failure:
-                answer = Answer.of_failure(request.id, self.server.dep.name, failure)
-            finally:
-                request.close()
-            self._close(request.id, asyncio.current_task())
-            await self.write(answer.raw)
-
-    async def _call(self, request: Request) -> Answer:
-        limits = clamped(read_budget(request.meta), self.server.dep.settings.budget)
-        owner = await self.server.owners.of_state(None, request)
-        scope = Scope(UNLIMITED.narrowed(limits, now()))
-        return await _StdioRelay(self, request).run(scope, request.key(), owner)
+    async def answer(self, request: Request) -> Answer:
+        with contextlib.closing(request):
+            if request.method in PASSTHROUGH:
+                return await self._pass_through(request)
+            scope, key = request.scope_and_key(None, self.server.dep.settings.budget)
+            owner = await self.server.owners.of_state(None, request)
+            return await _StdioRelay(self, request).run(scope, key, owner)
 
     async def _pass_through(self, request: Request) -> Answer:
         server, supervised = self.server, self.main
@@ -238,20 +159,13 @@ class Proxy:
             withdrawal = self.write(jsonrpc.dumps(mcp.cancellation(id)))
             self.runtime.keep(asyncio.ensure_future(withdrawal))
 
-    async def finish(self, seconds: float) -> None:
-        """Give the open requests time to be answered."""
-        if self._open:
-            await asyncio.wait(self._open.values(), timeout=seconds)
-
     def terminate(self) -> None:
         for supervised in self._supervised.values():
             supervised.terminate()
 
     async def stop(self) -> None:
         self.server.tasks.close()
-        for task in (tasks := list(self._open.values())):
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await super().stop()
         await asyncio.gather(*(supervised.stop() for supervised in self._supervised.values()))
 
 
@@ -259,12 +173,7 @@ async def _ask(supervised: Supervised, request: Request) -> Answer:
     """The answer to a request that takes no slot."""
     child = await supervised.child()
     await child.writable()
-    try:
-        raw, message = await child.ask(request.id, request.raw, Meter())
-    except asyncio.CancelledError:
-        child.write(jsonrpc.dumps(mcp.cancellation(request.id)))
-        raise
-    return Answer(message, raw)
+    return await ask_child(child, request.id, request.raw, Meter())
 
 
 class _StdioRelay(Relay):
@@ -284,13 +193,8 @@ class _StdioRelay(Relay):
             proxy.progress[token] = partial(self.heard, remote.call)
         proxy.calls[remote] = child
         try:
-            raw, answer = await child.ask(id, jsonrpc.dumps(message), meter, is_work=True)
-        except BaseException:
-            if child.alive:
-                remote.cancel(child.cancel(id, patience_of(remote)))
-            raise
+            return await ask_child(child, id, jsonrpc.dumps(message), meter, remote)
         finally:
             del proxy.calls[remote]
             if has_token:
                 proxy.progress.pop(token, None)
-        return Answer(answer, raw)

@@ -9,22 +9,19 @@ from functools import partial
 from pathlib import Path
 
 from seawall._content.limits import Meter
+from seawall._gateway.mcp.child import parse_line
 from seawall._gateway.mcp.messages import Request
+from seawall._gateway.mcp.restarts import Restarts
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._protocols.common import jsonrpc
-from seawall._protocols.common.jsonrpc import Json
-from seawall._protocols.mcp.messages import STDIO_START_SECONDS, fresh_id, object_in
+from seawall._protocols.mcp.messages import STDIO_START_SECONDS, fresh_id, object_in, request_of
 from seawall._protocols.mcp.roots import Roots, RootsGate
-from seawall._util.backoff import exponential
 from seawall._util.bounded import FairMap
 from seawall._util.single_flight import SingleFlight
 from seawall.integrations._mcp_process import Child, Hear
 
 log = logging.getLogger("seawall.mcp")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.1, 30.0
-#: A run this long shows that the server is not crashing at start.
-_STEADY = 10.0
 #: In bytes. Past it, the oldest subscriptions are not repeated.
 _MAX_SUBSCRIPTIONS = 2**20
 
@@ -55,12 +52,8 @@ class Setup:
             self._subscriptions.pop(None, uri)
 
 
-def _parse(line: bytes) -> Json:
-    return jsonrpc.read(line, exact=False)
-
-
 async def _ping(child: Child) -> None:
-    ping = {"jsonrpc": "2.0", "id": fresh_id(), "method": "ping"}
+    ping = request_of("ping")
     await child.ask(ping["id"], jsonrpc.dumps(ping), Meter())
 
 
@@ -84,8 +77,7 @@ class Supervised:
         self._process: Child | None = None
         self._ready: Child | None = None
         self.gates: dict[Child, RootsGate] = {}
-        self._crashes = 0
-        self._restart: asyncio.TimerHandle | None = None
+        self._restarts = Restarts()
         self._stopped = False
 
     @property
@@ -107,7 +99,8 @@ class Supervised:
     async def _run(self) -> Child:
         if self._stopped:
             raise refusal(Fault.NOT_SENT, "the server was stopped")
-        child = await Child.start(self._command, self._env, self._cwd, _parse, self._hear)
+        child = Child(parse_line, self._hear)
+        await child.start(self._command, self._env, self._cwd)
         self._process, began, setup = child, self._loop.time(), self._setup
         # A run that gets its handshake from the client itself is the client's to wait for.
         ping = partial(_ping, child)
@@ -138,14 +131,9 @@ class Supervised:
         self._on_end(child)
         if self._stopped:
             return
-        crashes = 0 if lived >= _STEADY else self._crashes
-        pause, self._crashes = exponential(_FIRST_PAUSE, _LONGEST_PAUSE, crashes), crashes + 1
+        pause = self._restarts.pause_after(lived)
         log.warning("%s: %s; restarting it in %g s", self._name, child.ended.result(), pause)
-        if self._restart is not None:
-            self._restart.cancel()
-        self._restart = self._loop.call_later(
-            pause, lambda: self.running or self._starting.start(self._run)
-        )
+        self._restarts.later(pause, lambda: self.running or self._starting.start(self._run))
 
     def terminate(self) -> None:
         self._stopped = True
@@ -154,9 +142,7 @@ class Supervised:
 
     async def stop(self) -> None:
         self._stopped = True
-        if self._restart is not None:
-            self._restart.cancel()
-        if (starting := self._starting.task) is not None and starting.cancel():
-            await asyncio.wait([starting])
+        self._restarts.cancel()
+        await self._starting.stop()
         if self._process is not None:
             await self._process.stop()

@@ -10,6 +10,7 @@ from seawall._engine.api import Attempt
 from seawall._gateway.mcp.messages import Answer, Request
 from seawall._policy.faults import Failure, Fault
 from seawall._protocols.mcp.messages import VERSION_KEY, Json, object_in
+from seawall._protocols.mcp.revisions import CAPABILITIES_KEY
 from seawall._util.clock import detached
 
 #: Sends a request of the gateway's own to one peer, in a caller's session. Raises `Failure`.
@@ -20,11 +21,10 @@ MAX_SECONDS, MAX_SILENCE = 3600.0, 60.0
 #: The pause between polls is what the server suggests, within these.
 _LEAST_PAUSE, _LONGEST_PAUSE = 1.0, 15.0
 _EXTENSION = "io.modelcontextprotocol/tasks"
-_CAPABILITIES = "io.modelcontextprotocol/clientCapabilities"
 
 
 def may_become_a_task(request: Request) -> bool:
-    extensions = object_in(object_in(request.meta, _CAPABILITIES), "extensions")
+    extensions = object_in(object_in(request.meta, CAPABILITIES_KEY), "extensions")
     return "task" in request.params or _EXTENSION in extensions
 
 
@@ -50,7 +50,7 @@ class TaskSlots:
         if (version := request.meta.get(VERSION_KEY)) is not None:
             params["_meta"] = {
                 VERSION_KEY: version,
-                _CAPABILITIES: {"extensions": {_EXTENSION: {}}},
+                CAPABILITIES_KEY: {"extensions": {_EXTENSION: {}}},
             }
         polling = asyncio.create_task(_poll(ask, params, _pause_of(task)), context=detached())
         polling.add_done_callback(lambda _: None if polling.cancelled() else self.ended(*name))

@@ -23,6 +23,7 @@ from seawall._protocols.mcp.messages import (
     AFTER_A_CANCEL,
     SESSION_HEADER,
     cancellation,
+    is_outage,
     unbatched,
     unbatched_events,
 )
@@ -215,5 +216,5 @@ class UpstreamRequest:
                 with await upstream.send("POST", self.target, headers, notification) as told:
                     await told.head()
                     await told.read(2**16)
-                    return told.status if told.status < 500 and told.status != 429 else None
+                    return None if is_outage(told.status) else told.status
         return None

@@ -14,6 +14,7 @@ from seawall._policy.http_status import Headers, failure_of_status
 from seawall._policy.outcome import Executed, Fallback, Outcome, Status
 from seawall._policy.streaks import RequestKind
 from seawall._protocols.common import sse
+from seawall._protocols.common.jsonrpc_errors import INTERNAL_ERROR, INVALID_PARAMS
 from seawall._protocols.common.refusal import (
     FALLBACK_KEY,
     code_in,
@@ -25,6 +26,10 @@ from seawall._protocols.common.refusal import (
 Json = dict[str, Any]
 
 CALL_TOOL = "tools/call"
+#: The requests that run the server's own code, which may ask the client for input.
+WORK = (CALL_TOOL, "resources/read", "prompts/get")
+#: The requests that take a slot and change nothing.
+READS = frozenset({"resources/read", "prompts/get", "completion/complete"})
 CANCELLED = "notifications/cancelled"
 PROGRESS = "notifications/progress"
 TOOLS_CHANGED = "notifications/tools/list_changed"
@@ -47,7 +52,6 @@ AFTER_A_CANCEL = 0.25
 
 #: The first revision with no handshake and no session. Revisions are dates, so they sort.
 _FIRST_STATELESS = "2026-07-28"
-_INVALID_PARAMS, _INTERNAL_ERROR = -32602, -32603
 _URL_ELICITATION = -32042
 #: The request was turned down before any handler ran.
 _TURNED_DOWN = frozenset((-32700, -32600, -32601, -32602, -32002, -32020, -32021, -32022))
@@ -65,6 +69,28 @@ def object_in(holder: Mapping[str, Any], key: str) -> Json:
     """The object under `key`, or an empty one if anything else is there."""
     value = holder.get(key)
     return value if isinstance(value, dict) else {}
+
+
+def objects_in(holder: Mapping[str, Any], key: str) -> list[Json]:
+    """The objects in the list under `key`, without whatever else is there."""
+    listed = holder.get(key)
+    return [each for each in listed if isinstance(each, dict)] if isinstance(listed, list) else []
+
+
+def member_of(response: Json) -> Json:
+    """A response's `result` or its `error`. Some peers write the unused one as null."""
+    key = "result" if response.get("error") is None else "error"
+    return {key: response.get(key)}
+
+
+def with_tools(page: Json, tools: list[Json]) -> Json:
+    """A page of `tools/list` for one tenant, which a shared cache must not give to another."""
+    return page | {"tools": tools} | ({"cacheScope": "private"} if "cacheScope" in page else {})
+
+
+def is_outage(status: int) -> bool:
+    """Whether an HTTP status says that the server could not take a request just now."""
+    return status == 429 or status >= 500
 
 
 def failure_of_result(result: Json) -> Failure | None:
@@ -106,7 +132,7 @@ def failure_of_error(
         return Failure(Fault.CALLER, reason, executed=Executed.NO, code=own)
     if code == _URL_ELICITATION:
         return Failure(Fault.INTERRUPTED, "the server asked the user to visit a page")
-    if code == _INTERNAL_ERROR:
+    if code == INTERNAL_ERROR:
         return Failure(Fault.TRANSIENT, reason, code=own)
     # SDKs report a handler's exception as 0 or in the range for server errors. Any other code is
     # the application's own, and says no more about the server's health than `isError` does.
@@ -119,7 +145,7 @@ def is_lost_session(status: int, error: Json | None) -> bool:
 
     The specification asks for a 404. Servers that follow the TypeScript SDK's examples give a 400.
     """
-    if status != 400 or error is None or error.get("code") == _INVALID_PARAMS:
+    if status != 400 or error is None or error.get("code") == INVALID_PARAMS:
         return status == 404
     words = str(error.get("message")).lower()
     return "session" in words or "not initialized" in words
@@ -194,6 +220,12 @@ def unbatched_events(events: list[sse.Event]) -> list[sse.Event]:
 def fresh_id() -> str:
     """For a request of Seawall's own."""
     return f"seawall-{uuid.uuid4().hex}"
+
+
+def request_of(method: str, params: Json | None = None) -> Json:
+    """A request of Seawall's own."""
+    request: Json = {"jsonrpc": "2.0", "id": fresh_id(), "method": method}
+    return request if params is None else request | {"params": params}
 
 
 def cancellation(request_id: object) -> Json:

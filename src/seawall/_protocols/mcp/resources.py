@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 
 from seawall._protocols.mcp.catalog import RESOURCES, TEMPLATES, Catalog, Kind
-from seawall._protocols.mcp.messages import Json
+from seawall._protocols.mcp.messages import Json, objects_in
 from seawall._protocols.mcp.names import fits_template, uri_prefix
 
 #: Each server's catalog, by the server's label.
@@ -45,8 +45,8 @@ def candidates(known: Known, uri: str) -> list[str]:
 
 def linked(result: Json) -> Iterator[str]:
     """The URIs to which a tool's result links. No list need have them."""
-    for block in result["content"] if isinstance(result.get("content"), list) else ():
-        if isinstance(block, dict) and isinstance(uri := block.get("uri"), str):
+    for block in objects_in(result, "content"):
+        if isinstance(uri := block.get("uri"), str):
             yield uri
 
 

@@ -11,7 +11,7 @@ from seawall._content.contract import Contract
 from seawall._content.mcp import check_tool_result, hides_output_schema, tool_shape
 from seawall._engine.api import Call, DependencyState
 from seawall._policy.faults import Failure, Fault
-from seawall._protocols.mcp.messages import Json, object_in
+from seawall._protocols.mcp.messages import Json, object_in, objects_in
 from seawall._util.bounded import BoundedMap, FairMap
 from seawall._util.clock import now
 
@@ -109,8 +109,7 @@ async def read_items(get_page: GetPage, member: str) -> list[Json]:
             if cursor == "" and failure.fault is Fault.CALLER:
                 break
             raise
-        if isinstance(listed := page.get(member), list):
-            items += [item for item in listed if isinstance(item, dict)]
+        items += objects_in(page, member)
         cursor = page.get("nextCursor")
         if not isinstance(cursor, str) or cursor in seen:
             break

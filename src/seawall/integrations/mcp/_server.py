@@ -23,6 +23,7 @@ from seawall._protocols.common.refusal import in_words, write_refusal
 from seawall._protocols.mcp.messages import (
     CALL_TOOL,
     MAX_WATCHED_TASKS,
+    WORK,
     Json,
     failure_of_result,
     is_stateless,
@@ -30,6 +31,7 @@ from seawall._protocols.mcp.messages import (
     refusal_result,
     related_tasks,
     task_in,
+    with_tools,
 )
 from seawall._protocols.mcp.tools import ToolWalls
 from seawall._services.identity.identifier import Unidentified
@@ -49,8 +51,6 @@ from seawall.integrations.mcp._server_middleware import McpMiddleware
 
 _Request = ServerRequestContext[Any, Any]
 
-#: The requests that do the server's work. The others take no slot.
-_WALLED = frozenset((CALL_TOOL, "resources/read", "prompts/get"))
 _ABOUT_TASKS = ("tasks/", "subscriptions/listen")
 _STATE, _TASK = "requestState", "task"
 
@@ -81,10 +81,11 @@ class MCPGuard:
             related = related_tasks(object_in(ctx.params or {}, "_meta"))
             if not all(await self._owns(tenant, related, listed=False)):
                 raise MCPError(INVALID_PARAMS, "no such task")
-        if ctx.method not in _WALLED or ctx.request_id is None:
+        if ctx.method not in WORK or ctx.request_id is None:  # These take no slot.
             with on_behalf_of(tenant):
                 if ctx.method == "tools/list" and self._access.has_lists:
-                    return self._own_tools(tenant, _as_json(await call_next(ctx)))
+                    page = _as_json(await call_next(ctx))
+                    return with_tools(page, self._access.allowed(tenant, page.get("tools", [])))
                 if tenant is None or not ctx.method.startswith(_ABOUT_TASKS):
                     return await call_next(ctx)
                 return await self._about_own_tasks(ctx, tenant, call_next)
@@ -107,11 +108,6 @@ class MCPGuard:
             self._tasks.remember(tenant, _TASK, task["taskId"], Owner(call.dep.dependency, ""))
             await self._tasks.stored(tenant)
         return result
-
-    def _own_tools(self, tenant: str | None, page: Json) -> Json:
-        """A shared cache must not give one tenant's list to another."""
-        private = {"cacheScope": "private"} if "cacheScope" in page else {}
-        return page | {"tools": self._access.allowed(tenant, page.get("tools", []))} | private
 
     async def _about_own_tasks(
         self, ctx: _Request, tenant: str, call_next: CallNext

@@ -42,8 +42,8 @@ async def stdio_transport(
     pipe = _Pipe(to_sdk)
     env = get_default_environment() | settings.environment()
     with to_sdk, from_server:
-        child = await Child.start(settings.command, env, settings.working_dir, _parse, pipe.hear)
-        pipe.child = child
+        child = pipe.child = Child(_parse, pipe.hear)
+        await child.start(settings.command, env, settings.working_dir)
         child.ended.add_done_callback(lambda _: on_end())
         try:
             yield from_server, pipe
