@@ -8,6 +8,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from seawall._console.sources import RuntimeSource
+from seawall._protocols.models.report import Usage
 from seawall._services.fleet.wiring import join_group
 from seawall.integrations.a2a import A2AClient
 from tests.console.conftest import STORE, TOKEN
@@ -120,6 +121,7 @@ def test_metrics_add_up_a_gateways_own_workers_and_never_fall(site):
     walls = [site.wall(STORE + "[dependency.d]\nslots = 4") for _ in range(3)]
     for wall, group in zip(walls, ("ours", "ours", "another host"), strict=True):
         join_group(wall._runtime, group=group, members=2)
+        wall._runtime.dep("d").usage.row(None, "m", is_named=True)[1].count(Usage(7), 0.5, False)
         wall["d"].call_sync(str)
     source = RuntimeSource(walls[0]._runtime)
     wait_until(lambda: site.part("d").get("counts", {}).get("outcomes") == {"ok": 3})
@@ -128,6 +130,8 @@ def test_metrics_add_up_a_gateways_own_workers_and_never_fall(site):
     walls[1].close()
     parts, processes = source.gateway()
     assert (parts["d"]["counts"]["outcomes"], len(processes)) == ({"ok": 2}, 1)
+    used = parts["d"]["models"][""]["m"]
+    assert (used["tokens"]["input"], used["usd"]) == (14, 1.0)
 
 
 def test_while_the_store_is_down_status_says_so_and_overrides_still_expire(site, redis_server):

@@ -194,7 +194,7 @@ def test_the_command_makes_a_token_and_refuses_strange_hosts(site):
         "--listen",
         "127.0.0.1:0",
         "--allow-host",
-        "ops.test",
+        "https://Ops.test:8082",
         "--config",
         site.path,
     )

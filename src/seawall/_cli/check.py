@@ -4,10 +4,16 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 from rich.table import Table
 
-from seawall._cli.common import UsageProblem, config_option, console, json_option, print_json
+from seawall._cli.common import (
+    UsageProblem,
+    config_option,
+    console,
+    json_option,
+    print_json,
+    was_given,
+)
 from seawall._config import findings
 from seawall._config.pools import partitions_of
 from seawall._config.problems import ConfigError, Problem
@@ -27,8 +33,7 @@ def command(context: click.Context, file: Path | None, config: Path, as_json: bo
     Exit status: 0 fine, warnings included; 1 the slots exceed a pool or a vendor's limit; 2 the
     file is not valid. No peer and no store is contacted.
     """
-    named_twice = context.get_parameter_source("config") is not ParameterSource.DEFAULT
-    if file is not None and named_twice and file != config:
+    if file is not None and was_given("config") and file != config:
         raise UsageProblem("name the file once: as FILE or with --config")
     file = file or config
     try:
@@ -83,9 +88,7 @@ def _report(file: Path, config: Config | None, errors: tuple[Problem, ...]) -> d
 
 
 def _print(report: dict[str, Any]) -> None:
-    out, rows = console(), report["dependencies"]
-    if not out.is_terminal:
-        out.width = 200
+    out, rows = console(piped_width=200), report["dependencies"]
     table = Table(box=None, pad_edge=False)
     table.add_column("dependency", overflow="fold")
     for name in ("peers", "slots", "queue", "wait", "timeout", "drain"):

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 from rich.console import Console
 
 from seawall._config.values import parse_duration
@@ -42,6 +43,28 @@ def duration(value: object) -> float:
     return parse_duration(value)
 
 
+def was_given(option: str) -> bool:
+    """Whether the user gave one of the running command's options, even with its default value."""
+    return click.get_current_context().get_parameter_source(option) is not ParameterSource.DEFAULT
+
+
+def check_report_path(path: Path, *inputs: Path | None) -> None:
+    """Before the work that the report is of, which may take minutes."""
+    if not path.absolute().parent.is_dir():
+        raise UsageProblem(f"cannot write {path}: there is no such folder")
+    for own in map(Path.expanduser, filter(None, inputs)):
+        is_linked = path.exists() and own.exists() and path.samefile(own)
+        if is_linked or path.resolve() == own.resolve():
+            raise UsageProblem(f"{path} is an input, which the report would overwrite")
+
+
+def write_report(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise UsageProblem(f"cannot write {path}: {error.strerror}") from None
+
+
 def write_new(path: Path, text: str, *, mode: int = 0o666) -> None:
     """Writes a file that does not exist yet. The umask applies to `mode`."""
     try:
@@ -57,6 +80,12 @@ def print_json(data: object) -> None:
     click.echo(json.dumps(data, indent=2))
 
 
-def console() -> Console:
-    """Markup is off, so a name such as "[red]" stays text. Pass peers' text through `printable`."""
-    return Console(markup=False, highlight=False, emoji=False)
+def console(piped_width: int | None = None) -> Console:
+    """Markup is off, so a name such as "[red]" stays text. Pass peers' text through `printable`.
+
+    A table that is piped, as to a CI log, can scroll sideways: give it a `piped_width`.
+    """
+    out = Console(markup=False, highlight=False, emoji=False)
+    if piped_width is not None and not out.is_terminal:
+        out.width = piped_width
+    return out

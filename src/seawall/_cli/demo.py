@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 import click
 from rich.live import Live
 
-from seawall._cli.common import console, json_option, print_json
+from seawall._cli.common import console, json_option, print_json, was_given
 from seawall._extras import needs_extra
 
 if TYPE_CHECKING:
@@ -47,16 +47,13 @@ def command(speed: float, dashboard: bool, scene: str | None, as_json: bool) -> 
         raise click.BadParameter("expected a number", param_hint="--speed")
     for name in ("seawall", "a2a", "uvicorn"):  # The screen shows what their logs would.
         logging.getLogger(name).addHandler(logging.NullHandler())
-    os.environ.setdefault(
-        "OTEL_INSTRUMENTATION_A2A_SDK_ENABLED", "false"
-    )  # Spans that nobody reads.
+    os.environ.setdefault("OTEL_INSTRUMENTATION_A2A_SDK_ENABLED", "false")  # Nobody reads spans.
     os.environ["no_proxy"] = ",".join(filter(None, (os.environ.get("no_proxy"), "127.0.0.1")))
     with needs_extra("demo" if scene != "agents" and not dashboard else "a2a"):
         from seawall._drill.demo import scenario  # noqa: F401
 
     if dashboard:
-        source = click.get_current_context().get_parameter_source("speed")
-        if as_json or source is not click.core.ParameterSource.DEFAULT:
+        if as_json or was_given("speed"):
             raise click.UsageError("--dashboard goes with neither --json nor --speed")
         if scene == "models":
             raise click.UsageError("--dashboard shows only the scene with agents")

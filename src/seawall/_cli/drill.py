@@ -14,13 +14,16 @@ from pydantic import TypeAdapter, ValidationError
 from seawall._cli.common import (
     DEFAULT_CONFIG,
     UsageProblem,
+    check_report_path,
     config_option,
+    console,
     duration,
     json_option,
     print_json,
     write_new,
+    write_report,
 )
-from seawall._cli.drill_matrix import matrix, wide_console
+from seawall._cli.drill_matrix import PIPED_WIDTH, matrix
 from seawall._config.problems import nearest
 from seawall._config.reader import load_config, read_toml
 from seawall._config.values import Url
@@ -104,10 +107,7 @@ def command(
     if (gateway is None) != (admin is None):
         raise UsageProblem("--gateway and --admin go together")
     for target in filter(None, (junit, html)):
-        if not target.absolute().parent.is_dir():
-            raise UsageProblem(f"{target}: there is no such folder")
-        if target.resolve() in (config.resolve(), file and file.resolve()):
-            raise UsageProblem(f"{target} is an input: write the report elsewhere")
+        check_report_path(target, config, file)
     output = partial(_output, junit, html, as_json)
 
     if file is not None and spec.describes_an_app(data := read_toml(file)):
@@ -187,11 +187,8 @@ def _output(
     else:
         show(done)
     for path, render in ((junit, formats.as_junit), (html, formats.as_html)):
-        try:
-            if path is not None:
-                path.write_text(render(done), encoding="utf-8")
-        except OSError as error:
-            raise UsageProblem(f"cannot write {path}: {error.strerror}") from None
+        if path is not None:
+            write_report(path, render(done))
 
 
 def _tell(finding: Finding) -> None:
@@ -201,7 +198,7 @@ def _tell(finding: Finding) -> None:
 
 
 def _print(done: drill.Drill) -> None:
-    out = wide_console()
+    out = console(PIPED_WIDTH)
     rows = reports.rows(done, 2 if out.is_terminal else 5)
     table = matrix(reports.HEADER, rows, _STYLES, "green")
     out.print(printable(f"On {done.ground}."), soft_wrap=True)

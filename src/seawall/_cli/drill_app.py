@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from seawall._cli.common import UsageProblem
-from seawall._cli.drill_matrix import matrix, wide_console
+from seawall._cli.common import UsageProblem, console
+from seawall._cli.drill_matrix import PIPED_WIDTH, matrix
 from seawall._content.quoting import printable
 from seawall._drill.app.faults import Fault
 from seawall._drill.app.spec import AppDrill
@@ -57,7 +57,7 @@ def _tell(progress: str) -> None:
 
 
 def show(done: drill.Drill) -> None:
-    out, table = wide_console(), matrix(reports.HEADER, reports.rows(done), _STYLES, "red")
+    out, table = console(PIPED_WIDTH), matrix(reports.HEADER, reports.rows(done), _STYLES, "red")
     if table.rows:
         out.print()
         out.print(table)

@@ -2,19 +2,12 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from seawall._cli.common import console
 from seawall._content.quoting import printable
 
-
-def wide_console() -> Console:
-    out = console()
-    if not out.is_terminal:
-        out.width = 200  # A CI log scrolls sideways.
-    return out
+PIPED_WIDTH = 200
 
 
 def matrix(

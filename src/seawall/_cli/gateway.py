@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from seawall._cli.common import UsageProblem, config_option
+from seawall._cli.common import UsageProblem, config_option, was_given
 from seawall._cli.server_lists import mcp_config_option, with_server_list
 from seawall._config.gateway import Gateway, parse_address
-from seawall._config.reader import parse_config, read_toml
+from seawall._config.reader import config_from, read_toml
 from seawall._config.root import Config
 from seawall._extras import needs_extra
 
@@ -61,11 +60,7 @@ def _load(
         data = with_server_list(data, servers, _port_in(data["gateway"]))
     if isinstance(known := data.setdefault("dependency", {}), dict):
         known |= {name: _laid_over(known.get(name, {}), own) for name, own in routes.items()}
-    if file is None:
-        return parse_config(data, source="the command line")
-    config = parse_config(data, source=str(file), folder=file.absolute().parent)
-    config._path = file.absolute()
-    return config
+    return config_from(data, file)
 
 
 def _log_to_stderr() -> None:
@@ -90,10 +85,7 @@ def _log_to_stderr() -> None:
     is_flag=True,
     help="Let `seawall drill` inject faults. For staging; needs SEAWALL_CHAOS_TOKEN.",
 )
-@click.pass_context
 def command(
-    context: click.Context,
-    /,
     config: Path,
     a2a: tuple[str, ...],
     mcp: tuple[str, ...],
@@ -111,7 +103,7 @@ def command(
         from seawall._gateway.process import run
 
     routes = _routes(a2a=a2a, mcp=mcp)
-    named = context.get_parameter_source("config") is not ParameterSource.DEFAULT
+    named = was_given("config")
     file = config.expanduser() if named or not (routes or mcp_config) else None
     if not named and file is not None and not file.exists():
         raise UsageProblem(

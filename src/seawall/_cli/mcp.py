@@ -5,12 +5,11 @@ from pathlib import Path
 from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from seawall._cli.common import UsageProblem, config_option
+from seawall._cli.common import UsageProblem, config_option, was_given
 from seawall._cli.server_lists import mcp_config_option, with_server_list
 from seawall._config.problems import nearest
-from seawall._config.reader import laid_over, parse_config, read_toml
+from seawall._config.reader import config_from, laid_over, read_toml
 from seawall._config.root import Config
 from seawall._extras import needs_extra
 from seawall._util.stderr import STDERR
@@ -32,9 +31,7 @@ def _load(
             )
         if isinstance(own := known.setdefault(name or _DEFAULT_NAME, {}), dict):
             own.update(flags)
-    if file is None:
-        return parse_config(data, source="the command line")
-    return parse_config(data, source=str(file), folder=file.absolute().parent)
+    return config_from(data, file)
 
 
 def _check(config: Config, name: str, program: tuple[str, ...]) -> None:
@@ -64,10 +61,7 @@ def _check(config: Config, name: str, program: tuple[str, ...]) -> None:
 @click.option("--timeout", metavar="DURATION", help='The limit for a call, such as "30s".')
 @click.option("--slots", type=int, metavar="N", help="How many calls may run at once.")
 @click.argument("program", nargs=-1, metavar="[--] COMMAND...")
-@click.pass_context
 def command(
-    context: click.Context,
-    /,
     config: Path,
     mcp_config: Path | None,
     name: str | None,
@@ -87,7 +81,7 @@ def command(
         from seawall._gateway.mcp.pipes import run
         from seawall._gateway.mcp.stdio import Proxy
 
-    named = context.get_parameter_source("config") is not ParameterSource.DEFAULT
+    named = was_given("config")
     file = config.expanduser() if named or (config.is_file() and not mcp_config) else None
     name = name or (HUB if mcp_config else None)
     loaded = _load(

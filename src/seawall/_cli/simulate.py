@@ -11,7 +11,15 @@ import click
 from rich import box
 from rich.table import Table
 
-from seawall._cli.common import UsageProblem, config_option, console, json_option, print_json
+from seawall._cli.common import (
+    UsageProblem,
+    check_report_path,
+    config_option,
+    console,
+    json_option,
+    print_json,
+    write_report,
+)
 from seawall._config.reader import load_config, read_toml
 from seawall._config.root import Config
 from seawall._config.values import parse_duration
@@ -108,7 +116,7 @@ def command(
     if replay is None and subject.is_dir():
         raise UsageProblem(f"{subject} is a folder; for a recording, use --replay {subject}")
     if html is not None:
-        _check_target(html, *filter(None, (scenario, replay)), *configs)
+        check_report_path(html, scenario, replay, *configs)
     try:
         if replay is None:
             summary = _simulated(subject, configs, seed)
@@ -122,10 +130,7 @@ def command(
     else:
         _print(summary)
     if html is not None:
-        try:
-            html.write_text(shown.page(summary, f"Simulation of {subject.name}"), "utf-8")
-        except OSError as error:
-            raise UsageProblem(f"{html}: cannot be written: {error.strerror}") from None
+        write_report(html, shown.page(summary, f"Simulation of {subject.name}"))
         click.echo(f"Wrote {printable(str(html))}", err=True)
 
 
@@ -187,19 +192,8 @@ def _labels(files: tuple[Path, ...]) -> list[str]:
     return names if len(set(names)) == len(names) else list(map(str, files))
 
 
-def _check_target(html: Path, *inputs: Path) -> None:
-    if not html.absolute().parent.is_dir():
-        raise UsageProblem(f"{html}: cannot be written: there is no such folder")
-    if html.exists() and any(
-        own.exists() and html.samefile(own) for own in map(Path.expanduser, inputs)
-    ):
-        raise UsageProblem(f"{html}: the report would overwrite this input")
-
-
 def _print(summary: shown.Summary) -> None:
-    out = console()
-    if not out.is_terminal:
-        out.width = _UNWRAPPED
+    out = console(_UNWRAPPED)
     out.print(shown.subtitle(summary))
     for each in shown.tables(summary):
         table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)

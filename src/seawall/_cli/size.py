@@ -7,10 +7,18 @@ from typing import Any
 
 import click
 
-from seawall._cli.common import UsageProblem, config_option, duration, json_option, print_json
+from seawall._cli.common import (
+    UsageProblem,
+    config_option,
+    duration,
+    json_option,
+    print_json,
+    was_given,
+)
 from seawall._cli.live import admin_option, reached, running
 from seawall._config.dependency import DependencySettings
 from seawall._config.limits import Rate, parse_rates
+from seawall._config.pools import partitions_of
 from seawall._config.problems import nearest
 from seawall._config.reader import load_config
 from seawall._console.traffic import Traffic, traffic
@@ -119,15 +127,10 @@ def _observed(name: str | None, file: Path, admin: str | None) -> Traffic:
 
 
 def _settings(name: str | None, file: Path) -> DependencySettings:
-    given = click.get_current_context().get_parameter_source("config")
     if name is None:
-        asked = given is not click.core.ParameterSource.DEFAULT
-        return load_config(file).defaults if asked else DependencySettings()
-    known: dict[str, DependencySettings] = {}
-    for whole, settings in load_config(file).dependency.items():
-        known.update({f"{whole}/{cell}": own for cell, own in settings.cell.items()})
-        if not settings.cell:
-            known[whole] = settings
+        return load_config(file).defaults if was_given("config") else DependencySettings()
+    parts = partitions_of(load_config(file).dependency)
+    known = {f"{whole}/{cell}" if cell else whole: own for (whole, cell), own in parts.items()}
     if name not in known:
         raise UsageProblem(f"{file} has no dependency or cell named {name!r}{nearest(name, known)}")
     return known[name]

@@ -32,6 +32,13 @@ def load_config(path: str | os.PathLike[str]) -> Config:
     file = Path(path).expanduser()
     if not (data := read_toml(file)):
         logging.getLogger("seawall").warning("%s is empty, so all settings are the defaults", file)
+    return config_from(data, file)
+
+
+def config_from(data: Mapping[str, Any], file: Path | None) -> Config:
+    """For what was read from `file`, if from any, with a command's flags laid over it."""
+    if file is None:
+        return parse_config(data, source="the command line")
     config = parse_config(data, source=str(file), folder=file.absolute().parent)
     config._path = file.absolute()
     return config

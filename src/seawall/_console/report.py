@@ -15,8 +15,13 @@ from seawall._services.monitoring import outbox
 from seawall._services.monitoring.causes import STATES, diagnose
 from seawall._services.monitoring.counts import Json, calls_in, quantile, requests_in
 from seawall._services.monitoring.overrides import ALL
-from seawall._services.monitoring.presence import fleet_view, running, trouble_in, workers
-from seawall._services.monitoring.remedies import label_of
+from seawall._services.monitoring.presence import (
+    fleet_view,
+    running,
+    trouble_in,
+    trouble_words,
+    workers,
+)
 from seawall._services.monitoring.tenants import Callers
 from seawall._services.monitoring.watch import COLUMNS, alerting
 from seawall._services.monitoring.words import span
@@ -105,15 +110,11 @@ def _explained(name: str, part: Json, own: Json, at: float, overrides: list[Json
 
 
 def _losses(lost: list[Json]) -> list[str]:
-    warnings = []
-    for process in lost[:_NAMED]:
-        saw = [f"{name} {label_of(one['cause'])}" for name, one in process["saw"].items()]
-        more = f" and {len(saw) - _NAMED} more unwell" * (len(saw) > _NAMED)
-        warnings.append(
-            f"{process['host']} pid {process['pid']} is lost: it last reported "
-            f"{span(process['age'])} ago, "
-            f"and saw {', '.join(saw[:_NAMED]) or 'nothing wrong'}{more}."
-        )
+    warnings = [
+        f"{process['host']} pid {process['pid']} is lost: it last reported "
+        f"{span(process['age'])} ago, and saw {trouble_words(process['saw'])}."
+        for process in lost[:_NAMED]
+    ]
     if len(lost) > _NAMED:
         warnings.append(f"So are {len(lost) - _NAMED} more processes.")
     return warnings

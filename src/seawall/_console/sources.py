@@ -200,7 +200,7 @@ class RuntimeSource(Source):
         parts = merged(live)
         for name, gone in merged(list(ended.values())).items():
             if (part := parts.get(name)) is not None:
-                part["counts"] = plus(part["counts"], gone["counts"])
+                part |= {key: plus(part[key], gone[key]) for key in ("counts", "models")}
                 earlier = {peer["url"]: peer["counts"] for peer in gone["peers"]}
                 for peer in part["peers"]:
                     peer["counts"] = plus(peer["counts"], earlier.get(peer["url"], {}))

@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import socket
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import uvicorn
-
+from seawall._console.ports import Asgi, Server, host_of
 from seawall._engine.api import Runtime
 from seawall._gateway.app import App
 from seawall._gateway.chaos import Chaos
-
-Asgi = Callable[[Any, Any, Any], Awaitable[None]]
-
-_MAX_CONNECTIONS = 256
 
 
 def console_app(runtime: Runtime) -> Asgi | None:
@@ -27,12 +21,6 @@ def console_app(runtime: Runtime) -> Asgi | None:
     return console(RuntimeSource(runtime))
 
 
-class _Server(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # They are the gateway's.
-
-
 class Probes:
     """Readiness says whether to send traffic here. A sick peer does not change it: every instance
     would leave the load balancer together, and take the healthy routes with it."""
@@ -41,21 +29,7 @@ class Probes:
         self._app = app
         self._is_ready = is_ready
         self._console = console_app(app.runtime)
-        config = uvicorn.Config(
-            self._answer,
-            interface="asgi3",
-            http="h11",  # unlike uvicorn's other one, it limits the size of headers
-            ws="none",
-            lifespan="off",
-            log_config=None,
-            log_level="error",
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            limit_concurrency=_MAX_CONNECTIONS,
-            timeout_graceful_shutdown=1,
-        )
-        self._server = _Server(config)
+        self._server = Server(self._answer)
         self._serving: asyncio.Task[None] | None = None
 
     def start(self, sock: socket.socket) -> None:
@@ -67,12 +41,11 @@ class Probes:
             await self._serving
 
     async def _answer(self, scope: Any, receive: Any, send: Any) -> None:
-        host = dict(scope["headers"]).get(b"host", b"").decode("latin-1")
         if scope["path"] == "/healthz":
             status, text = 200, "ok"
         elif scope["path"] == "/readyz":
             status, text = (200, "ready") if self._is_ready() else (503, "draining")
-        elif not self._app.validator.knows_host(host):
+        elif not self._app.validator.knows_host(host_of(scope)):
             status, text = 421, "the Host header is not one of gateway.allowed_hosts"
         elif mounted := self._mounted_at(scope["path"]):
             await mounted(scope, receive, send)

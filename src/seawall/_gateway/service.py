@@ -13,6 +13,7 @@ from typing import Self
 from seawall._config.gateway import Address, Gateway
 from seawall._config.problems import ConfigError, Problem
 from seawall._config.root import Config
+from seawall._console.ports import bind
 from seawall._engine.api import Runtime
 from seawall._gateway.admin import Admin, Probes
 from seawall._gateway.app import App
@@ -57,13 +58,10 @@ class Sockets:
 
 
 def _bind(address: Address, key: str) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     try:
-        return socket.create_server(address, family=family, backlog=4096)
-    except OSError as error:
-        why = str(error.strerror).partition(" (while")[0]
-        cause = f"cannot listen on {address}: {why}; choose another with --{key}"
-        raise ConfigError("gateway", [Problem(("gateway", key), cause)]) from None
+        return bind(address, f"--{key}")
+    except ValueError as error:
+        raise ConfigError("gateway", [Problem(("gateway", key), str(error))]) from None
 
 
 def url_of(sock: socket.socket, *, tls: bool = False) -> str:

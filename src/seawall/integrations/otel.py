@@ -16,6 +16,7 @@ from seawall._policy.faults import Failure, Fault
 from seawall._policy.usage import Labels
 from seawall._protocols.models.call import report_of, request_of
 from seawall._protocols.models.report import Usage
+from seawall._services.monitoring.calls import status_word
 from seawall._services.monitoring.counts import Json
 from seawall._services.monitoring.merging import merged
 from seawall._services.monitoring.metrics import METRICS, Metric, cumulative, samples
@@ -192,19 +193,13 @@ class _Tracing(Plugin):
                 "seawall.attempt": attempt.number,
                 "seawall.peer": public_url(attempt.peer.url),
                 "seawall.seconds": attempt.call.clock() - attempt.started,
-                "seawall.status": _status(failure),
+                "seawall.status": status_word(failure),
             }
             span.add_event("seawall.attempt", _present(attributes))
             if about_model := _gen_ai(attempt):
                 span.set_attributes(about_model)
         if deferred:
             _end(*deferred, failure)
-
-
-def _status(failure: Failure | None) -> str:
-    if failure is None:
-        return "ok"
-    return "cancelled" if failure.fault is Fault.CANCELLED else failure.status.value
 
 
 def _present(attributes: dict[str, Any]) -> dict[str, Any]:
@@ -214,7 +209,7 @@ def _present(attributes: dict[str, Any]) -> dict[str, Any]:
 def _end(span: trace.Span, call: Call, failure: Failure | None) -> None:
     if span.is_recording():
         attributes = {
-            "seawall.status": _status(failure),
+            "seawall.status": status_word(failure),
             "seawall.executed": "yes" if failure is None else failure.executed.value,
             "seawall.fault": failure and failure.fault.name.lower(),
             "seawall.attempts": call.attempts,

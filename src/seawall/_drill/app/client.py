@@ -46,11 +46,8 @@ class Sender:
     async def connect(self) -> None:
         """Opens a session with an MCP server that needs one. Again after each start of the app."""
         self._session = {}
-        if self.request.protocol == "mcp" and "result" not in rpc.document(
-            await self._post(rpc.DISCOVER)
-        ):
-            self._session = rpc.session_of(await self._post(rpc.INITIALIZE))
-            await self._post(rpc.initialized(self._session))
+        if self.request.protocol == "mcp":
+            self._session = await rpc.open_session(self._post)
 
     async def send(self, record: Sent) -> str:
         """`OK` or what was wrong with the answer. Raises one of `wire.BROKEN`."""

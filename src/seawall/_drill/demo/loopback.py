@@ -2,20 +2,14 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from typing import Any
 
 from seawall._extras import needs_extra
 
 with needs_extra("a2a"):
     import uvicorn
-
-
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # Signals belong to the program that runs this server.
 
 
 @asynccontextmanager
@@ -29,7 +23,7 @@ async def serve(make_app: Callable[[str], Any], **options: Any) -> AsyncIterator
         config = uvicorn.Config(
             make_app(url), log_config=None, access_log=False, lifespan="off", **options
         )
-        server = _Server(config)
+        server = uvicorn.Server(config)
         config.load()
         server.lifespan = config.lifespan_class(config)
         await server.startup([listener])

@@ -6,7 +6,6 @@ All times are on the event loop's clock: see `clock.run`.
 from __future__ import annotations
 
 import asyncio
-import math
 import tomllib
 from collections import Counter
 from collections.abc import AsyncIterator, Mapping
@@ -20,6 +19,7 @@ from seawall._drill.demo.orchestrator import connect, plan_trip
 from seawall._drill.demo.unwalled import SharedPool
 from seawall._engine.api import Event
 from seawall._policy.errors import SeawallError
+from seawall._sim.summary import percentile
 from seawall._util.clock import now
 from seawall._wall import Seawall
 from seawall.integrations.http._pool import Pool
@@ -75,7 +75,7 @@ class Side:
 
 
 def p99(seconds: list[float]) -> float | None:
-    return round(sorted(seconds)[math.ceil(0.99 * len(seconds)) - 1], 2) if seconds else None
+    return percentile(sorted(round(each, 2) for each in seconds), 99)
 
 
 def _figures(trips: list[Trip]) -> dict[str, Any]:

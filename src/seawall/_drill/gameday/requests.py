@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import json
-from contextlib import suppress
+from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
@@ -15,9 +14,11 @@ from seawall._protocols.common import sse
 from seawall._protocols.common.refusal import FALLBACK_KEY
 from seawall._protocols.mcp import messages as mcp
 from seawall._protocols.mcp.messages import object_in
+from seawall._protocols.mcp.revisions import STATELESS, WITH_HANDSHAKE, with_envelope
+from seawall._protocols.models.fields import parsed
 
 _JSON = {"content-type": "application/json", "accept": "application/json, text/event-stream"}
-_STATELESS, _WITH_SESSIONS = "2026-07-28", "2025-11-25"
+_WITH_SESSIONS = WITH_HANDSHAKE[-1]
 _CLIENT = {"name": "seawall-drill", "version": "1"}
 
 
@@ -32,30 +33,24 @@ def _rpc(method: str, params: dict[str, Any], headers: dict[str, str]) -> Reques
 
 
 def _stateless(method: str, params: dict[str, Any]) -> Request:
-    meta = {
-        mcp.VERSION_KEY: _STATELESS,
-        "io.modelcontextprotocol/clientCapabilities": {},
-        "io.modelcontextprotocol/clientInfo": _CLIENT,
-    }
-    headers = {mcp.VERSION_HEADER: _STATELESS, "mcp-method": method}
+    meta = with_envelope({}, {}, _CLIENT, None)
+    headers = {mcp.VERSION_HEADER: STATELESS, "mcp-method": method}
     named = {"mcp-name": params["name"]} if "name" in params else {}
     return _rpc(method, params | {"_meta": meta}, headers | named)
 
 
-DISCOVER = _stateless("server/discover", {})
-INITIALIZE = _rpc(
-    "initialize", {"protocolVersion": _WITH_SESSIONS, "capabilities": {}, "clientInfo": _CLIENT}, {}
-)
-
-
-def session_of(response: Any) -> dict[str, str]:
+async def open_session(post: Callable[[Request], Awaitable[Any]]) -> dict[str, str]:
+    """No headers for an MCP server that needs no session; else those of a new one."""
+    if "result" in document(await post(_stateless("server/discover", {}))):
+        return {}
+    hello = {"protocolVersion": _WITH_SESSIONS, "capabilities": {}, "clientInfo": _CLIENT}
+    response = await post(_rpc("initialize", hello, {}))
     version = object_in(document(response), "result").get("protocolVersion", _WITH_SESSIONS)
-    session = response.headers.get(mcp.SESSION_HEADER)
-    return {mcp.VERSION_HEADER: str(version)} | ({mcp.SESSION_HEADER: session} if session else {})
-
-
-def initialized(session: dict[str, str]) -> Request:
-    return Request({"jsonrpc": "2.0", "method": "notifications/initialized"}, _JSON | session)
+    session = {mcp.VERSION_HEADER: str(version)}
+    if id := response.headers.get(mcp.SESSION_HEADER):
+        session[mcp.SESSION_HEADER] = id
+    await post(Request({"jsonrpc": "2.0", "method": "notifications/initialized"}, _JSON | session))
+    return session
 
 
 def route(protocol: str, name: str) -> str:
@@ -78,10 +73,8 @@ def document(response: Any) -> dict[str, Any]:
     if response.headers.get("content-type", "").startswith("text/event-stream"):
         events = sse.Reader(len(response.content) + 1).feed(response.content)
         texts = [event.data for event in events if event.data]
-    with suppress(ValueError, IndexError, RecursionError):
-        if isinstance(found := json.loads(texts[-1]), dict):
-            return found
-    return {}
+    found = parsed(texts[-1]) if texts else None
+    return found if isinstance(found, dict) else {}
 
 
 def status_of(protocol: str, response: Any) -> str:

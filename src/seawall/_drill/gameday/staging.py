@@ -6,6 +6,7 @@ import asyncio
 import json
 import os
 import uuid
+from functools import partial
 from typing import Any
 
 from seawall._config.problems import ConfigError, Problem
@@ -89,16 +90,11 @@ class Staging:
         return await self._http.post(url, content=body, headers=request.headers | own)
 
     async def _mcp_session(self, name: str, sample: Sample) -> dict[str, str]:
-        """No headers for a server that needs no session; else those of a new one."""
         try:
             async with asyncio.timeout(_SETTLE):
-                if "result" in requests.document(await self._post(name, sample, requests.DISCOVER)):
-                    return {}
-                session = requests.session_of(await self._post(name, sample, requests.INITIALIZE))
-                await self._post(name, sample, requests.initialized(session))
+                return await requests.open_session(partial(self._post, name, sample))
         except (httpx.HTTPError, TimeoutError) as error:
             raise _problem(self._gateway, f"no answer ({type(error).__name__})") from None
-        return session
 
     async def send(self, name: str, sample: Sample) -> str:
         protocol = self.routes[name]["protocol"]

@@ -106,8 +106,15 @@ def row_of_failure(
     return row | fields | {"peer": _public_url(fields.get("peer"))}
 
 
+def status_word(failure: Failure | None) -> str:
+    """How a call or an attempt ended, in logs and in spans."""
+    if failure is None:
+        return "ok"
+    return "cancelled" if failure.fault is Fault.CANCELLED else failure.status.value
+
+
 def _add_failure(row: Json, failure: Failure) -> None:
-    row["status"] = "cancelled" if failure.fault is Fault.CANCELLED else failure.status.value
+    row["status"] = status_word(failure)
     row["executed"], row["fault"] = failure.executed.value, failure.fault.name.lower()
     row["reason"] = failure.reason or None
 

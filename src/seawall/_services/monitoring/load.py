@@ -30,7 +30,7 @@ MAX_ROWS = 20
 _LOOKED_AT = 256
 #: A rest is listed for this long after its end, since most are over before anyone looks.
 _LINGERS = 60.0
-_SKILL_LENGTH = 100
+SKILL_LENGTH = 100
 
 #: For the snapshots of a release that has none of this.
 DEFAULTS: Json = {
@@ -89,7 +89,7 @@ def _use(window: Window, at: float) -> Json:
 
 
 def _named(scope: BlameScope) -> Json:
-    return {"tenant": scope.tenant, "skill": scope.skill and scope.skill[:_SKILL_LENGTH]}
+    return {"tenant": scope.tenant, "skill": scope.skill and scope.skill[:SKILL_LENGTH]}
 
 
 def _scopes(router: Router, at: float) -> Iterator[Json]:

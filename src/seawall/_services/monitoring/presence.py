@@ -11,6 +11,7 @@ from seawall._services.monitoring.causes import diagnose
 from seawall._services.monitoring.counts import Json, calls_in
 from seawall._services.monitoring.merging import merged
 from seawall._services.monitoring.packing import unpack
+from seawall._services.monitoring.remedies import label_of
 from seawall._services.monitoring.snapshot import RECENT, with_defaults
 from seawall._store import Store
 
@@ -23,6 +24,7 @@ LOST_AFTER = 3 * HEARTBEAT
 _KEPT, _KEPT_IF_WELL = 3600.0, 600.0
 #: The most lost processes that are read, newest first. A crash loop leaves one each time.
 _MAX_LOST = 50
+_NAMED = 5
 
 
 def publish(store: Store, id: str, packed: str, ttl: float) -> None:
@@ -71,6 +73,13 @@ def trouble_in(snapshot: Json) -> dict[str, Json]:
         for name, diagnosis in found.items()
         if diagnosis["cause"] not in ("", "recovering", "override")
     }
+
+
+def trouble_words(trouble: dict[str, Json]) -> str:
+    """What `trouble_in` found, to follow the word "saw"."""
+    saw = [f"{name} {label_of(one['cause'])}" for name, one in trouble.items()]
+    more = f" and {len(saw) - _NAMED} more unwell" * (len(saw) > _NAMED)
+    return (", ".join(saw[:_NAMED]) or "nothing wrong") + more
 
 
 def fleet_view(snapshots: Sequence[Json]) -> dict[str, Json]:

@@ -52,7 +52,6 @@ _LOOKED_AT = 256
 _TENANTS_KEPT = 900.0
 _SLOW_CALL = 1.0
 _MAX_SKILLS = 8
-_SKILL_LENGTH = 100
 #: A slowdown is reported once it has lasted this long.
 _LASTING = 3.0
 
@@ -92,7 +91,7 @@ def with_defaults(snapshot: Json) -> Json:
 
 
 class _Memory:
-    """What is kept of one partition between snapshots."""
+    """What is kept of one dependency or cell between snapshots."""
 
     def __init__(self, began: float) -> None:
         self.began = began
@@ -157,7 +156,7 @@ class _Memory:
 
 
 class Recorder:
-    """Takes snapshots of a core, from any thread. It adds nothing to a call."""
+    """Takes snapshots of a wall, from any thread. It adds nothing to a call."""
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -380,7 +379,7 @@ def _coupling(dep: DependencyState, coupled: dict[str, list[Coupling]], at: floa
 
 
 def _labels(attempt: Any) -> tuple[str, str | None]:
-    return attempt.skill[:_SKILL_LENGTH], attempt.tenant
+    return attempt.skill[: load.SKILL_LENGTH], attempt.tenant
 
 
 def _tenants(memory: _Memory, running: Counter[Any], waiting: Counter[Any], at: float) -> Json:

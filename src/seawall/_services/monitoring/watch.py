@@ -25,8 +25,14 @@ from seawall._services.monitoring.calls import timestamp
 from seawall._services.monitoring.causes import diagnose
 from seawall._services.monitoring.counts import Json, minus, plus, quantile, requests_in
 from seawall._services.monitoring.packing import pack, unpack
-from seawall._services.monitoring.presence import fleet_view, running, trouble_in, workers
-from seawall._services.monitoring.remedies import CAUSES, label_of
+from seawall._services.monitoring.presence import (
+    fleet_view,
+    running,
+    trouble_in,
+    trouble_words,
+    workers,
+)
+from seawall._services.monitoring.remedies import CAUSES
 from seawall._services.monitoring.sickness import key_refused
 from seawall._services.monitoring.words import counted
 from seawall._store import ABSENT, Store
@@ -120,10 +126,7 @@ def _judge_processes(state: Json, snapshots: Sequence[Json]) -> list[Json]:
 
 def _last_words(snapshot: Json) -> str:
     process = snapshot["process"]
-    saw = [f"{name} {label_of(one['cause'])}" for name, one in trouble_in(snapshot).items()]
-    return (
-        f"{process['host']} pid {process['pid']} saw {', '.join(saw[:_NAMED]) or 'nothing wrong'}"
-    )
+    return f"{process['host']} pid {process['pid']} saw {trouble_words(trouble_in(snapshot))}"
 
 
 def alerting(state: Json) -> Iterator[tuple[str, Json]]:

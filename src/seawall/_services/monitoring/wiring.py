@@ -1,4 +1,4 @@
-"""Connects on-call to a core, and loads it only for a wall that uses it."""
+"""Connects on-call to a runtime, and loads it only for a wall that uses it."""
 
 from __future__ import annotations
 
