@@ -30,6 +30,7 @@ from seawall._engine.options import (
     CallOptions,
     Lazy,
     Options,
+    is_label,
     with_options,
 )
 from seawall._engine.pacing import Pacing
@@ -94,6 +95,7 @@ __all__ = [
     "gather",
     "guarded",
     "input_fingerprint",
+    "is_label",
     "kind_of",
     "leave",
     "log_tool_error",

@@ -62,6 +62,11 @@ class CallOptions(TypedDict, total=False):
     resource: str | None
 
 
+def is_label(text: object) -> bool:
+    """Whether it may be a key, a skill or a resource."""
+    return isinstance(text, str) and 0 < len(text) <= MAX_LABEL_LENGTH and text.isprintable()
+
+
 def with_options(base: Options, given: CallOptions) -> Options:
     """`base` with a user's options laid over it, checked."""
     changes: dict[str, Any] = dict(given)
@@ -69,9 +74,7 @@ def with_options(base: Options, given: CallOptions) -> Options:
         known = ", ".join(sorted(CallOptions.__optional_keys__))
         raise TypeError(f"unknown option {min(unknown)!r}; the options are {known}")
     for name in ("key", "skill", "resource"):
-        text = changes.get(name)
-        usable = isinstance(text, str) and 0 < len(text) <= MAX_LABEL_LENGTH and text.isprintable()
-        if text is not None and not usable:
+        if changes.get(name) is not None and not is_label(changes[name]):
             raise ValueError(
                 f"`{name}` is a string of 1 to {MAX_LABEL_LENGTH} printable characters"
             )

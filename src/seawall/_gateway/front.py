@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ipaddress
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -32,9 +31,9 @@ from seawall._protocols.common.refusal import in_words, is_429, retry_after_head
 from seawall._services.identity.identifier import identifier_of
 from seawall._services.identity.upstream import tokens_for
 from seawall._util.clock import CLOCK
+from seawall._util.hosts import KnownHosts
 
 JSON: Headers = {"content-type": "application/json"}
-_HOST = re.compile(r"(?:([a-z0-9._-]{1,253})|\[([0-9a-f:.]{2,45})\])(?::\d{1,5})?")
 _UTF8 = re.compile(r'charset\s*=\s*"?utf-?8"?\s*(;|$)')
 _EXPOSED = (
     "a2a-extensions, etag, mcp-protocol-version, mcp-session-id, retry-after, www-authenticate"
@@ -64,33 +63,16 @@ class Route:
         self.has_one_peer = len(settings.peers) == 1 and settings.fallback is None
 
 
-def _name_in(host: str) -> str | None:
-    found = _HOST.fullmatch(host.lower())
-    return (found[1] or found[2]).rstrip(".") if found else None
-
-
 class RequestValidator:
     def __init__(self, settings: Gateway) -> None:
         self._public_url = (settings.public_url or "").rstrip("/")
         self._scheme = "http" if settings.tls is None else "https"
-        listed = [urlsplit(name).netloc or name for name in settings.allowed_hosts]
-        self._hosts = [re.sub(r":\d+$", "", name.lower()) for name in listed]
-        self._hosts += ["localhost", settings.listen.host]
-        self._hosts += filter(None, [settings.admin and settings.admin.host])
-        self._hosts += filter(None, [urlsplit(self._public_url).hostname])
         self._origins = [origin.lower().rstrip("/") for origin in settings.allowed_origins]
-        self.knows_host = lru_cache(256)(self._knows_host)
-
-    def _knows_host(self, host: str) -> bool:
-        """A web page can point its own name at the gateway (DNS rebinding), but not an address."""
-        name = _name_in(host)
-        if name is None:
-            return False
-        try:
-            ipaddress.ip_address(name)
-        except ValueError:
-            return any(fnmatchcase(name, pattern) for pattern in self._hosts)
-        return True
+        admin, public = settings.admin and settings.admin.host, urlsplit(self._public_url).hostname
+        hosts = KnownHosts(
+            filter(None, [*settings.allowed_hosts, settings.listen.host, admin, public])
+        )
+        self.knows_host = lru_cache(256)(hosts.knows)
 
     def base_url(self, exchange: Exchange) -> str:
         """The URL by which this caller knows the gateway."""
