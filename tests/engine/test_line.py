@@ -100,6 +100,44 @@ async def test_when_the_waiter_that_keeps_the_time_gives_up_another_does(gate):
     assert waits == ["busy", 9]
 
 
+@pytest.mark.parametrize("gate", [ParkingGate, GroupingGate])
+async def test_a_parked_waiter_may_leave(gate):
+    wall = wall_with()
+    gate(wall, a=2, b=2)
+    alone, other = await start(started_after(wall, "a"), started_after(wall, "b"))
+    alone.cancel()
+    assert await other == 2
+    assert_quiet(wall)
+
+
+async def test_a_waiter_that_another_limit_now_holds_does_not_speak_for_its_group():
+    wall = wall_with()
+    GroupingGate(wall, a=2, b=2)
+    Gate(wall, a=9)
+    assert await asyncio.gather(*(started_after(wall, tenant) for tenant in "ab")) == [9, 2]
+
+
+@pytest.mark.parametrize("is_held", [False, True], ids=["for a slot", "for a shared limit"])
+async def test_a_group_stays_parked_behind_its_first_while_that_waits(is_held):
+    wall = wall_with(slots=1 + is_held)
+    await start(call(wall, hang))
+    gate = GroupingGate(wall, a=2, b=2, c=2)
+    Gate(wall, a=9 * is_held).shared = True
+    await start(*(call(wall, tenant=tenant) for tenant in "abc"))
+    gate.asked.clear()
+    await asyncio.sleep(3)
+    assert set(gate.asked) == {"a"}
+
+
+async def test_one_ending_lets_go_all_the_waiters_that_it_makes_room_for():
+    wall = wall_with()
+    gate = Gate(wall, a=math.inf, b=math.inf)
+    await start(call(wall, Backend(seconds=1)))
+    waiters = await start(*(started_after(wall, tenant) for tenant in "ab"))
+    gate.opens.clear()
+    assert await asyncio.gather(*waiters) == [1, 1]
+
+
 async def test_a_waiter_whose_event_loop_has_closed_does_not_keep_the_time():
     wall, tasks = wall_with(), []
     gate = Gate(wall, gone=1e12, here=0.01)
@@ -228,7 +266,7 @@ async def test_under_only_a_tenants_rate_a_call_does_not_wait_out_a_rest():
     assert await started_after(wall, "a") == "throttled"
 
 
-async def served_under_overload(tenants, seconds):
+async def served_under_overload(tenants, seconds, **held):
     """The order of the waiters, numbered by arrival, once a call has been lost after 3 s."""
     wall, order = wall_with(slots=1, wait=10, timeout=100), []
 
@@ -236,6 +274,7 @@ async def served_under_overload(tenants, seconds):
         order.append(number)
         await asyncio.sleep(0.01)
 
+    Gate(wall, **held)
     await start(call(wall, Backend(seconds=0.1)))
     wall._runtime.dep("d").admission.router.overload.shedding.lost(3, clock())
     calls = (call(wall, partial(work, n), t, None, seconds) for n, t in enumerate(tenants))
@@ -254,3 +293,7 @@ async def served_under_overload(tenants, seconds):
 )
 async def test_under_overload_the_newest_goes_first(tenants, seconds, order):
     assert await served_under_overload(tenants, seconds) == order
+
+
+async def test_under_overload_the_newest_does_not_pass_its_limit():
+    assert await served_under_overload("abc", 4, c=1) == [0, 1, 2]

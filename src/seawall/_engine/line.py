@@ -202,12 +202,17 @@ class Line(Slots):
     def _unpark(self, now: float) -> tuple[float, Waiter | None]:
         """Put back the lanes that may move now. Returns when another may, and a waiter of it."""
         soonest, first = self.parking.unpark_due(now)
-        for waiter in self.parking.first_of_each_group():
-            limit, wait = self._held_by(waiter.lease, now) or (None, 0.0)
-            if limit is None or limit.group_of(waiter.lease) is None:
+        for group in self.parking.groups():
+            while (waiter := self.parking.first_in(group)) is not None:
+                limit, wait = self._held_by(waiter.lease, now) or (None, 0.0)
+                if limit is not None and limit.group_of(waiter.lease) is not None:
+                    if now + wait < soonest:
+                        soonest, first = now + wait, waiter
+                    break
                 self.parking.unpark(self.line.waiters[waiter].key)
-            elif now + wait < soonest:
-                soonest, first = now + wait, waiter
+                # One that a limit of its own now holds says nothing of the rest of the group.
+                if limit is None or limit.shared:
+                    break
         return soonest, first
 
     def _serve_newest(self, now: float) -> bool:

@@ -73,8 +73,12 @@ class Parking(Generic[W]):
         spot = self._next()
         return (math.inf, None) if spot is None else (spot.until, self._line.first_of(spot.key))
 
-    def first_of_each_group(self) -> list[W]:
-        return [self._line.first_of(next(iter(keys))) for keys in self._groups.values()]
+    def groups(self) -> list[Hashable]:
+        return list(self._groups)
+
+    def first_in(self, group: Hashable) -> W | None:
+        keys = self._groups.get(group)
+        return self._line.first_of(next(iter(keys))) if keys else None
 
     def _next(self) -> _Spot | None:
         while self._alarms and self.spots.get(self._alarms[0].key) is not self._alarms[0]:
