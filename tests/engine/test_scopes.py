@@ -2,6 +2,7 @@
 
 import asyncio
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 
@@ -10,6 +11,7 @@ from seawall._policy.balancing import throttle
 from seawall._policy.blame_scope import WHOLE, BlameScope
 from seawall._policy.faults import Failure, Fault
 from tests.engine.helpers import assert_quiet, clock, fail, hang, ok, start, wall_with
+from tests.policy.balancing.pool import A, B, Pool
 
 pytestmark = pytest.mark.virtual
 
@@ -329,14 +331,15 @@ async def test_one_stray_failure_on_another_model_does_not_cut_a_tenant_off_from
     assert [await call(wall, "a", skill=s) for s in ("large", "small")] == ["circuit_open", "ok"]
 
 
-async def test_a_probe_that_fails_for_its_tenant_leaves_the_models_probe_to_another():
-    wall = wall_with(**MODELS)
+@pytest.mark.parametrize("probe", [fail, taking(2)], ids=["fails", "is slow"])
+async def test_a_probe_that_is_bad_for_its_tenant_leaves_the_models_probe_to_another(probe):
+    wall = wall_with(breaker={"slow_after": 1}, **MODELS)
     await call(wall, "b", skill="small")
     await calls(wall, "aaaaa", fail, "large")
     await calls(wall, "bcdef", fail, "large")
     assert await call(wall, "z", skill="large") == "circuit_open"
     await asyncio.sleep(30)
-    assert await call(wall, "a", fail, "large") == "failed"
+    assert await call(wall, "a", probe, "large") != "circuit_open"
     assert await calls(wall, "za", skill="large") == ["ok", "circuit_open"]
 
 
@@ -352,7 +355,7 @@ async def test_turning_the_breaker_off_lets_a_tenant_back_in():
     await calls(wall, "b")
     await calls(wall, "aaaaa", fail)
     wall.reload({"dependency": {"d": {"breaker": False}}})
-    assert await call(wall, "a") == "ok"
+    assert await calls(wall, "a" * 9, fail) == ["failed"] * 9
 
 
 async def test_a_tenant_is_told_that_the_breaker_is_its_own_and_when_to_come_back():
@@ -411,3 +414,65 @@ async def test_another_process_rests_only_the_scope_that_met_its_429(scope, rest
     rest, _ = router.scopes.rest_from_fleet(router.lone, scope, clock())
     rest.extend(10, 10, clock())
     assert [s for s in ("large", "small") if await call(wall, None, skill=s) != "ok"] == rested
+
+
+async def test_a_rest_is_announced_when_it_begins_and_when_it_grows():
+    wall, events = wall_with(retry=False), []
+    wall.listen(lambda e: e.kind == "rest" and events.append((e.state, e.tenant, e.seconds)))
+    await calls(wall, "b")
+    rests = [(1, 10), (2, 3), (3, 20)]
+    work = [taking(at, partial(fail, RateLimited(retry_after=rest))) for at, rest in rests]
+    await asyncio.gather(*(call(wall, "a", fn) for fn in work))
+    assert events == [("resting", "a", pytest.approx(10)), ("extended", "a", pytest.approx(20))]
+
+
+async def test_a_success_on_another_peer_does_not_show_that_a_429_was_one_tenants():
+    pool = Pool(2)
+    pool.does[A] = RateLimited(retry_after=10)
+    for tenant, url in [("a", A), ("c", B), ("b", A)]:
+        with pool.wall.tenant(tenant):
+            await pool.call(url)
+        await asyncio.sleep(0.1)
+    with pool.wall.tenant("c"):
+        assert [(await pool.call(url)).executed for url in (A, B)] == ["no", "yes"]
+    assert len(pool.sent) == 4
+
+
+async def test_a_lone_tenant_that_calls_another_skill_keeps_the_dependencys_breaker():
+    wall = wall_with()
+    await calls(wall, "aaaaa", fail, "write")
+    assert (await call(wall, "a", skill="read"), breaker(wall)) == ("circuit_open", "open")
+
+
+async def test_a_tenant_that_is_still_running_its_first_call_is_someone_else():
+    wall = wall_with()
+    await start(call(wall, "b", hang))
+    await calls(wall, "aaaaa", fail)
+    assert breaker(wall) == "closed"
+
+
+async def test_a_success_after_a_tenants_failed_probe_closes_the_breaker_for_all():
+    wall = wall_with()
+    await calls(wall, "bcdef", fail)
+    for fn in (fail, ok):
+        await asyncio.sleep(30)
+        await call(wall, "a", fn)
+    assert (breaker(wall), await call(wall, "a")) == ("closed", "ok")
+
+
+@pytest.mark.parametrize(
+    ("failures", "failing", "state"),
+    [(2, "ab", "open"), (3, "aab", "open"), (1, "a", "closed"), (8, "aaaaaabc", "open")],
+)
+async def test_how_many_failures_of_others_make_it_an_outage(failures, failing, state):
+    wall = wall_with(breaker={"failures": failures})
+    await calls(wall, "abc")
+    await calls(wall, failing, fail)
+    assert breaker(wall) == state
+
+
+async def test_a_local_functions_unsent_calls_may_be_one_tenants_affair():
+    wall = wall_with(retry=False)
+    await calls(wall, "b")
+    await calls(wall, "aaaaa", lambda: fail(Failure(Fault.NOT_SENT)))
+    assert await calls(wall, "ba") == ["ok", "circuit_open"]

@@ -270,3 +270,31 @@ def test_with_only_headers_to_go_by_low_priority_goes_as_soon_as_a_rest_ends():
     pace = told(100, 10, 100)
     refuse(pace, 1, 1)
     assert (pace.quota, pace.low_wait(0, 1)) == (None, 1)
+
+
+def test_the_calls_between_two_rests_show_the_quota_whatever_the_headers_say():
+    pace = told(100, 10, 100)
+    refuse(pace, 200, 1)
+    send(pace, 500, 201, 449)
+    refuse(pace, 449, 2)
+    assert pace.quota == 2
+
+
+def test_neither_a_shorter_rest_nor_a_call_that_goes_regardless_ends_a_rest():
+    pace = learned()
+    refuse(pace, 5, 1)
+    assert (pace.quota, pace.period, pace.low_wait(0, 5)) == (10, 10, 6)
+
+
+def test_a_429_after_a_quiet_spell_spreads_its_few_calls_over_all_of_it():
+    pace = learned()
+    send(pace, 1, 10)
+    refuse(pace, 30, 1)
+    assert pace.quota == 1 / 20
+
+
+def test_a_pace_that_is_forgotten_is_idle_though_its_429_was_recent():
+    pace = Pace(0, 10)
+    refuse(pace, 0.5, 0.5)
+    refuse(pace, 0.5, 0.5)
+    assert [pace.is_idle(at) for at in (57, 58)] == [False, True]

@@ -202,6 +202,37 @@ def test_a_slow_call_in_a_batch_is_not_stood_for_by_a_quick_one():
     assert [one.slow_calls for one in peer.read()] == [9]
 
 
+def test_a_batch_of_like_calls_counts_as_all_of_them_and_teaches_the_speed_of_each():
+    peer = well().run(5, SLOW).wait(2)
+    peer.record.succeeded([USUAL] * 30, peer.now)
+    assert peer.wait(2).current() == [False]
+    for _ in range(60):
+        peer.record.succeeded([0.05] + [0.2] * 29, peer.start(USUAL).wait(1).now)
+    assert peer.record.usual == pytest.approx(0.2, rel=0.1)
+
+
+def test_calls_that_take_no_time_have_a_usual_speed_too():
+    assert 0 < well(takes=0).record.usual < 0.001
+
+
+def test_the_usual_traffic_follows_a_change():
+    peer = well(rate=1)
+    peer.rate = 8
+    (one,) = peer.run(160).run(3, SLOW).read()
+    assert one.before.rate == pytest.approx(6.6, rel=0.05)
+
+
+def test_a_slowdown_is_over_once_it_has_half_recovered():
+    peer = well().run(5, SLOW).wait(1)
+    assert peer.start(USUAL, calls=9).wait(2).current() == [True]
+    assert peer.start(USUAL, calls=2).wait(2).current() == [False]
+
+
+def test_a_slowdown_teaches_nothing_from_before_its_alarm_either():
+    peer = well(rate=1).run(20, SLOW).run(60)
+    assert peer.run(10, SLOW).current() == [False, True]
+
+
 @pytest.mark.parametrize(
     ("latencies", "is_slow", "latest"),
     [
