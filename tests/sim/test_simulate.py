@@ -159,7 +159,11 @@ def test_a_pile_of_calls_ends_the_simulation_with_advice(folder, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "text", [2, "2", "2/s", "120/min", "120 per minute", "20/10s", "2 RPS", "2 calls/sec"]
+    "text",
+    [
+        *(2, "2", "2/s", "120/min", "120 per minute", "20/10s", "2 RPS", "2 calls/sec"),
+        *("120 rpm", "7,200 an hour", "7.2k/h"),  # As in the config.
+    ],
 )
 def test_rates_as_people_write_them(text):
     assert parse_rate(text) == pytest.approx(2)

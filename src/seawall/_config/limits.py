@@ -23,7 +23,7 @@ PRIORITIES = ("high", "normal", "low")
 MAX_WEIGHT = 1_000
 
 _RATE_HINT = 'expected a rate such as "60/min", "10 per second" or ["10/s", "5000/day"]'
-_PER = re.compile(r"\s*(?:/|\b(?:per|every|an?)\b)\s*")
+_PER = re.compile(r"\s*(?:/|per\b|\b(?:every|an?)\b)\s*")
 _NOUN = re.compile(r"\s*(?:calls?|requests?|reqs?|r)$")
 _ABBREVIATED = re.compile(r"\s*[rq]p([smhd])$")
 #: A comma between digits groups thousands. Any other stands between two rates.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
@@ -27,6 +27,8 @@ from seawall._content.shapes import SchemaShape, TypeShape
 from seawall._content.violation import Violation
 
 __all__ = ["Contract", "Violation", "meter_for"]
+
+T = TypeVar("T")
 
 #: Levels that a protocol wraps around the data: JSON-RPC, result, task, artifacts, parts.
 _ENVELOPE_DEPTH = 8
@@ -115,6 +117,14 @@ class Contract:
         if self._keep is not None:
             return self._project(self._type.dump(typed) if self._type else data)
         return typed if self._type else value
+
+    def kept(
+        self, blocks: list[T], is_text: Callable[[T], bool], as_block: Callable[[], T]
+    ) -> list[T]:
+        """What goes on of an answer's blocks. If text is dropped, `as_block` gives the checked data
+        in its place, for readers of text alone."""
+        kept = [b for b in blocks if (self.keeps_text if is_text(b) else self.keeps_files)]
+        return kept if self.keeps_text else [as_block(), *kept]
 
     def check_data(self, value: Any) -> Any:
         """Like `check`, but the result is plain JSON data that can go back on the wire."""

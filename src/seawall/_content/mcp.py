@@ -83,6 +83,10 @@ def quote_block(block: Any, contract: Contract) -> _Json:
     return quoted
 
 
+def is_text(block: Any) -> bool:
+    return isinstance(block, dict) and block.get("type") == "text"
+
+
 def _is_copied(data: Any, blocks: list[Any]) -> bool:
     """The SDKs write data as JSON text too, and wrap what is not an object in `result`."""
     texts = [block["text"] for block in blocks if isinstance(block, dict) and "text" in block]
@@ -121,11 +125,5 @@ def _checked(result: _Json, contract: Contract | None, output_schema: SchemaShap
     blocks = result.get("content") or []
     if not isinstance(blocks, list) or not all(isinstance(block, dict) for block in blocks):
         raise Violation("the result's 'content' is not a list of objects")
-    content = [
-        block
-        for block in blocks
-        if (contract.keeps_text if block.get("type") == "text" else contract.keeps_files)
-    ]
-    if not contract.keeps_text:
-        content.insert(0, {"type": "text", "text": to_json(data)})
+    content = contract.kept(blocks, is_text, lambda: {"type": "text", "text": to_json(data)})
     return {**result, "content": content, "structuredContent": data}

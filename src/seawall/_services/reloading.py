@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import logging
-import os
 import threading
-import weakref
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from seawall._config.problems import ConfigError
 from seawall._config.reader import load_config
+from seawall._util.forks import renewed_in_children
 
 if TYPE_CHECKING:
     from seawall._engine.api import Runtime
@@ -60,13 +59,4 @@ class Reloader:
                 self._applied = earlier
 
 
-_reloaders: weakref.WeakSet[Reloader] = weakref.WeakSet()
-
-
-def _in_child() -> None:
-    for reloader in list(_reloaders):
-        reloader._start()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+_reloaders = renewed_in_children(Reloader._start)

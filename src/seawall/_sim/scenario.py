@@ -1,12 +1,12 @@
 """The scenario file: the calls that arrive, how the peers answer, and what goes wrong when."""
 
 import math
-import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from seawall._config import limits
 from seawall._config.dependency import DependencySettings
 from seawall._config.limits import Priority, Rates, Weight
 from seawall._config.problems import ConfigError, Problem, nearest
@@ -28,22 +28,17 @@ MAX_CALLS = 1_000_000
 MAX_SECONDS = 30 * 86400
 MAX_ENTRIES = 1_000
 
-_RATE = re.compile(
-    r"(\d+(?:\.\d*)?|\.\d+)\s*(?:(?:calls?|req(?:uests?)?)?\s*(?:/|per\b)\s*(.+)|[rq]ps)?"
-)
 _RATE_HINT = 'expected a rate such as "4/s", "90/min" or a number of calls a second'
 
 
 def parse_rate(value: object) -> float:
-    """Calls a second, from a number or text such as "4/s", "90 per minute" and "1/10s"."""
-    if isinstance(value, str) and (found := _RATE.fullmatch(value.strip().lower()[:64])):
-        period = found[2] or "s"
+    """Calls a second, from a number or from a rate as the config takes it."""
+    if isinstance(value, str):
         try:
-            value = float(found[1]) / parse_duration(
-                period if period[0].isdigit() else f"1{period}"
-            )
-        except (ValueError, ZeroDivisionError):
-            raise ValueError(_RATE_HINT) from None
+            value = float(value)
+        except ValueError:
+            amount, seconds = limits.parse_rate(value, _RATE_HINT)
+            value = amount / seconds
     if isinstance(value, bool) or not isinstance(value, int | float) or not math.isfinite(value):
         raise ValueError(_RATE_HINT)
     if value <= 0:

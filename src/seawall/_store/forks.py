@@ -1,10 +1,11 @@
 """Closes every open storage when the program ends, and resets it in a forked child."""
 
 import atexit
-import os
 import sys
 import weakref
 from typing import Protocol
+
+from seawall._util.forks import renewed_in_children
 
 
 class _Storage(Protocol):
@@ -13,7 +14,7 @@ class _Storage(Protocol):
     def _reset(self) -> None: ...
 
 
-_all: weakref.WeakSet[_Storage] = weakref.WeakSet()
+_all: weakref.WeakSet[_Storage] = renewed_in_children(lambda storage: storage._reset())
 
 
 def look_after(storage: _Storage) -> None:
@@ -38,12 +39,3 @@ def _flush(reference: weakref.ref[_Storage]) -> None:
 def _close_all() -> None:
     for storage in list(_all):
         storage.close()
-
-
-def _reset_all() -> None:
-    for storage in list(_all):
-        storage._reset()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset_all)

@@ -81,7 +81,7 @@ class Isolate(BasePlugin):
         error: Exception,
     ) -> dict[str, Any] | None:
         use: ToolUse | None = getattr(tool_context, _USE, None)
-        if use is None or use.call is None or use.call.raised is not error or not use.crashed:
+        if use is None or not use.crashed_with(error):
             return None
         # ADK asks plugins first, but the agent's own recovery must come before the last resort.
         agent = tool_context._invocation_context.agent

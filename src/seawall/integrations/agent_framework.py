@@ -58,7 +58,7 @@ class Isolate(FunctionMiddleware):
         try:
             await call_next()
         except Exception as error:
-            if not (use.refused or (use.crashed and use.call and use.call.raised is error)):
+            if not (use.refused or use.crashed_with(error)):
                 raise
             account = use.account()
             if use.refused and account["executed"] == "no":
@@ -151,18 +151,19 @@ def _reworded(item: Any, text: str) -> Any:
     return Content.from_text(text, additional_properties=item.additional_properties)
 
 
+def _is_text(item: Any) -> bool:
+    return bool(item.type == "text")
+
+
 def _read(result: Any, contract: Contract | None) -> Any:
     if contract is None or (items := _contents(result)) is None:
         return read_plain(result, contract)
-    texts = [item for item in items if item.type == "text"]
+    texts = list(filter(_is_text, items))
     if not contract.structured:
         contract.check([item.to_dict() for item in items])
         return items
     checked = read_plain("".join(item.text for item in texts), contract)
-    files = [item for item in items if item.type != "text"] if contract.keeps_files else []
-    if contract.keeps_text:
-        return [*texts, *files]
-    return [_reworded((texts or items)[0], as_text(checked)), *files]
+    return contract.kept(items, _is_text, lambda: _reworded((texts or items)[0], as_text(checked)))
 
 
 def _quote(result: Any, contract: Contract) -> Any:

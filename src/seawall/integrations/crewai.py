@@ -154,7 +154,7 @@ def _answer(use: ToolUse, value: Any) -> Any:
 
 def _failure(use: ToolUse, error: Exception) -> Any:
     """Returned, because CrewAI would show the model an exception's text, or call again."""
-    if not (use.refused or use.crashed):
+    if not use.failed:
         raise error
     account = use.account()
     retryable = account["retry_after_ms"] is not None

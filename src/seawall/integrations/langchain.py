@@ -146,7 +146,7 @@ def _is_ours(use: ToolUse, error: Exception) -> bool:
     """A `ToolException` that gets this far has no handler, and would end the run."""
     if use.call is None or use.call.raised is not error:
         return use.refused
-    return use.refused or use.crashed or isinstance(error, ToolException)
+    return use.failed or isinstance(error, ToolException)
 
 
 def _is_taken_for_bad_arguments(use: ToolUse, request: ToolCallRequest) -> bool:

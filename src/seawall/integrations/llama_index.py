@@ -93,7 +93,7 @@ def _guarded(runtime: Runtime, tool: Any) -> Any:
         try:
             output = await _call(use, tool, args, kwargs)
         except Exception as error:
-            if not (use.refused or use.crashed):
+            if not use.failed:
                 raise
             told = as_text(use.account())
             return ToolOutput(use.name, told, raw_input=arguments, is_error=True, exception=error)
@@ -178,15 +178,17 @@ def _read(result: Any, contract: Contract | None) -> Any:
     return read_plain(result, contract)
 
 
+def _is_text(block: Any) -> bool:
+    return isinstance(block, TextBlock)
+
+
 def _read_blocks(blocks: list[Any], contract: Contract | None) -> list[Any]:
     if contract is None:
         return blocks
-    texts = [block for block in blocks if isinstance(block, TextBlock)]
-    checked = read_plain("\n".join(block.text for block in texts), contract)
+    checked = read_plain("\n".join(block.text for block in filter(_is_text, blocks)), contract)
     if not contract.structured:
         return blocks
-    files = [b for b in blocks if not isinstance(b, TextBlock)] if contract.keeps_files else []
-    return [*(texts if contract.keeps_text else [TextBlock(text=as_text(checked))]), *files]
+    return contract.kept(blocks, _is_text, lambda: TextBlock(text=as_text(checked)))
 
 
 def _quote(result: Any, contract: Contract) -> Any:

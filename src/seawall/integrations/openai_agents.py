@@ -255,7 +255,7 @@ def _guarded_custom(runtime: Runtime, tool: CustomTool) -> CustomTool:
         try:
             result = await use.run(tool.on_invoke_tool, (context, text), {})
         except Exception:
-            if not (use.refused or use.crashed):
+            if not use.failed:
                 raise
             return as_text(use.account())
         return result if use.note is None else as_text(use.with_note(result))

@@ -70,7 +70,7 @@ class Isolate(AbstractCapability[Any]):
         try:
             result = await handler(args)
         except Exception as error:
-            if use.refused or (use.crashed and use.call and use.call.raised is error):
+            if use.refused or use.crashed_with(error):
                 return use.account()
             raise
         finally:

@@ -165,7 +165,7 @@ def _result_in(event: Any) -> Any:
 
 def _reply(use: ToolUse, event: Any) -> Any:
     result = event.tool_result
-    if use.refused or use.crashed:
+    if use.failed:
         told = {"status": "error", "content": [{"text": as_text(use.account())}]}
         return ToolResultEvent({**result, **told}, exception=event.exception)
     if use.note is None:

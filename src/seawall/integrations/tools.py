@@ -87,7 +87,7 @@ class _Job:
             return self.request.result(outcome.for_model(), failed=True)
 
     def _failure(self, error: Exception) -> _Result:
-        if not (self.use.refused or self.use.crashed):
+        if not self.use.failed:
             raise error
         return self.request.result(self.use.account(), failed=True)
 

@@ -1,8 +1,10 @@
 import threading
 
-from agent_framework import Message, function_middleware, tool
+from agent_framework import Content, Message, function_middleware, tool
 
 import seawall
+from seawall._content.contract import Contract
+from seawall.integrations.agent_framework import _read
 from seawall.testing import Faults
 from tests.support.chat_server import chat_server
 from tests.support.more_agents import drive_agent_framework, framework_agent
@@ -58,3 +60,9 @@ async def test_refusals_use_up_none_of_a_tools_limits_and_it_is_unchanged_elsewh
     assert await drive_agent_framework(walls(), [where], [turn]) == [["seawall-where"]]
     [[alone]] = await drive_agent_framework(None, [where], [turn])
     assert (alone.startswith("asyncio"), where()) == (True, threading.current_thread().name)
+
+
+def test_a_contract_keeps_text_and_images_in_their_order():
+    items = [Content.from_uri("data:image/png;base64,AA==", media_type="image/png")]
+    items.append(Content.from_text('{"a": 1}'))
+    assert _read(items, Contract.of({"keep": ["a"], "text": "keep", "files": "keep"})) == items

@@ -1,12 +1,14 @@
 import pytest
 from llama_index.core.agent.workflow import AgentWorkflow
 from llama_index.core.base.response.schema import Response
+from llama_index.core.llms import ImageBlock, TextBlock
 from llama_index.core.query_engine import CustomQueryEngine
 from llama_index.core.tools import FunctionTool, QueryEngineTool
 from llama_index.core.workflow import Context, HumanResponseEvent, InputRequiredEvent
 
 import seawall
-from seawall.integrations.llama_index import isolate
+from seawall._content.contract import Contract
+from seawall.integrations.llama_index import _read, isolate
 from tests.support.chat_server import chat_server
 from tests.support.more_agents import drive_llama_index, llama_agent
 from tests.support.quoting import HOSTILE, QUOTES, quoted
@@ -69,3 +71,8 @@ async def test_bad_arguments_trip_nothing_and_a_failure_is_not_returned_directly
 def test_it_needs_an_agent(walls):
     with pytest.raises(TypeError, match="expected an agent or an AgentWorkflow, not a list"):
         isolate(walls(), [where])
+
+
+def test_a_contract_keeps_text_and_images_in_their_order():
+    blocks = [ImageBlock(image=b"AA==", image_mimetype="image/png"), TextBlock(text='{"a": 1}')]
+    assert _read(blocks, Contract.of({"keep": ["a"], "text": "keep", "files": "keep"})) == blocks

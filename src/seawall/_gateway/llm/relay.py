@@ -15,9 +15,9 @@ from seawall._gateway.llm.access import holds_key
 from seawall._http.exchange import Exchange
 from seawall._http.headers import Headers
 from seawall._http.upstream import Reply
-from seawall._policy.faults import Failure, Fault
+from seawall._policy.faults import Failure
 from seawall._protocols.common.metadata import BUDGET_KEY
-from seawall._protocols.models.attempt import ModelAttempt, Sender
+from seawall._protocols.models.attempt import ModelAttempt, Sender, unread
 from seawall._protocols.models.call import Answer, key_for_peer
 from seawall._protocols.models.request import ModelRequest
 from seawall._protocols.models.secrets import Secrets
@@ -118,13 +118,11 @@ class Relay:
     async def run(self, exchange: Exchange, headers: Headers) -> None:
         """Pass the rest of a stream on."""
         model, remote, last = self.model, self.model.remote, b""
-        seconds = remote.attempt.remaining if remote.enforcing else math.inf
         try:
-            last = await within(seconds, self._pass_on(exchange, headers))
+            last = await within(model.time_left(), self._pass_on(exchange, headers))
         except TimeoutError:
-            unread = Failure(Fault.CUT, "the stream was not read to its end in time")
             if not model.over:
-                last = model.broke(unread if exchange.stalled else remote.attempt.timed_out())
+                last = model.broke(unread() if exchange.stalled else remote.attempt.timed_out())
         finally:
             self.close()
             last = last or model.leave("the caller left, or the gateway is stopping")

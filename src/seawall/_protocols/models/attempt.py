@@ -49,6 +49,10 @@ def no_content(attempt: Attempt) -> Failure:
     return _timeout(attempt, f"no content came within {first_token_limit(attempt) or 0:g} s")
 
 
+def unread() -> Failure:
+    return Failure(Fault.CUT, "the stream was not read to its end in time")
+
+
 def _timeout(attempt: Attempt, reason: str) -> Failure:
     """A peer that has kept the caller waiting once gets a second turn only for want of a spare."""
     failure = Failure(Fault.TIMEOUT, reason)
@@ -137,6 +141,10 @@ class ModelAttempt:
         else:
             limit = self._idle
         return math.inf if limit is None else limit - self._silence
+
+    def time_left(self) -> float:
+        """Until the attempt's deadline, which observe mode does not keep."""
+        return self.remote.attempt.remaining if self.remote.enforcing else math.inf
 
     def waited(self) -> None:
         """Only the wait for the peer is silence, and not the time that a slow caller takes."""

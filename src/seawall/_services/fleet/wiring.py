@@ -6,9 +6,7 @@ or a rule to refuse while the store is down. Every other call runs no code from 
 
 from __future__ import annotations
 
-import os
 import threading
-import weakref
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -21,6 +19,7 @@ from seawall._services.fleet.peers import SharedPeers
 from seawall._services.fleet.rates import CALLS, SharedRates, has_rates
 from seawall._services.fleet.slots import Slots
 from seawall._util.clock import in_real_time
+from seawall._util.forks import renewed_in_children
 
 if TYPE_CHECKING:
     from seawall._engine.api import Attempt, DependencyState, Runtime
@@ -127,13 +126,4 @@ class Member(Plugin):
         self.fit_all()
 
 
-_members: weakref.WeakSet[Member] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for member in list(_members):
-        member._forked()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+_members = renewed_in_children(Member._forked)

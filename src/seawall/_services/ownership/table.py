@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import threading
-import weakref
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from operator import methodcaller
@@ -18,6 +16,7 @@ from seawall._store import Entry, Store, StoreError, key_of
 from seawall._store.saved_values import Value
 from seawall._util.bounded import BoundedMap, FairMap
 from seawall._util.clock import in_real_time, now
+from seawall._util.forks import renewed_in_children
 
 #: For each dependency, in memory.
 MAX_BYTES = 32 * 2**20
@@ -68,6 +67,9 @@ class OwnerTable:
         #: For each tenant that has lost entries, until when it could have used one of them.
         self._lost: BoundedMap[str, float] = BoundedMap(_MAX_LOSERS)
         _tables.add(self)
+
+    def _forked(self) -> None:
+        self._lock = threading.Lock()
 
     def check_room(self, tenant: str | None) -> None:
         """Before work that will be remembered: raises `Failure` if that could not be stored."""
@@ -217,13 +219,4 @@ class OwnerTable:
         )
 
 
-_tables: weakref.WeakSet[OwnerTable] = weakref.WeakSet()
-
-
-def _after_fork() -> None:
-    for table in list(_tables):
-        table._lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
+_tables = renewed_in_children(OwnerTable._forked)

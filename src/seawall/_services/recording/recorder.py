@@ -7,14 +7,12 @@ attempt has a line of its own, because a stream or a hedge may end after its cal
 import atexit
 import json
 import math
-import os
 import threading
 import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 from itertools import count
 from typing import Any
-from weakref import WeakSet
 
 from seawall._config.record import Record
 from seawall._config.values import public_url
@@ -32,6 +30,7 @@ from seawall._engine.api import (
 from seawall._policy.budget import DEFAULT_RESERVE
 from seawall._policy.faults import Failure, Fault
 from seawall._services.recording.files import RecordingWriter
+from seawall._util.forks import renewed_in_children
 
 _Line = dict[str, Any]
 
@@ -159,17 +158,8 @@ class Recorder(Plugin):
             self._writer.write(data, call.tenant)
 
 
-_recorders: WeakSet[Recorder] = WeakSet()
-
-
-def _in_child() -> None:
-    """A forked child writes files of its own. It starts now, while it has only one thread."""
-    for recorder in list(_recorders):
-        recorder._start()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_in_child)
+#: A forked child writes files of its own. It starts at once, while it has only one thread.
+_recorders = renewed_in_children(Recorder._start)
 
 
 def _naming(attempt: Attempt) -> _Line:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from dataclasses import fields, replace
 from typing import Any
@@ -12,17 +12,14 @@ from seawall._policy.budget import UNLIMITED
 from seawall._policy.budget import Limits as AnyLimits
 from seawall._policy.faults import Fault, refusal
 from seawall._protocols.common.metadata import (
-    IDEMPOTENCY_KEY,
-    OWN_KEY,
     Limits,
     MalformedBudget,
     clamped,
     read_budget,
+    read_key,
 )
 from seawall._services.identity.identifier import identifier_of
 from seawall._util.clock import now
-
-MAX_KEY_LENGTH = 256
 
 _FOR_CALLERS = ("peers", "cell", "command", "protocol", "delegation", "fallback")
 
@@ -52,14 +49,14 @@ def own_walls(runtime: Runtime, name: str) -> DependencyState:
 def inbound_call(
     dep: DependencyState,
     tenant: str | None,
-    metadata: Mapping[str, Any],
+    metadata: dict[str, Any],
     options: Options,
     fn: Callable[[], Awaitable[Any]],
 ) -> Call:
     """The budget starts now, so time in the queue counts. Raises `BadRequest`."""
     try:
-        sent, key = read_budget(metadata), _key_in(metadata)
-    except (MalformedBudget, BadRequest) as error:
+        sent, key = read_budget(metadata), read_key(metadata)
+    except MalformedBudget as error:
         if not dep.observing:
             raise BadRequest(str(error)) from None
         sent = key = None
@@ -82,15 +79,6 @@ async def pass_walls(call: Call) -> None:
         call.failure = refusal(Fault.OPEN, "the server is shutting down")
     else:
         await run_call(call)
-
-
-def _key_in(metadata: Mapping[str, Any]) -> str | None:
-    key = metadata.get(IDEMPOTENCY_KEY)
-    if key is None or metadata.get(OWN_KEY) is True:
-        return None
-    if not isinstance(key, str) or not 0 < len(key) <= MAX_KEY_LENGTH:
-        raise BadRequest(f"{IDEMPOTENCY_KEY} is 1 to {MAX_KEY_LENGTH} characters")
-    return key
 
 
 def _granted(dep: DependencyState, sent: Limits | None) -> AnyLimits:

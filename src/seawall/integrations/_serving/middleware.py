@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 from seawall._engine.api import DependencyState, Runtime
 from seawall._policy.faults import Failure
+from seawall._protocols.common.jsonrpc_errors import INTERNAL_ERROR, INVALID_REQUEST
 from seawall._protocols.common.refusal import in_words, retry_after_header, write_refusal
 from seawall._services.identity.identifier import Unidentified, identifier_of
 from seawall.integrations._serving.limits import RequestLimits
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
 #: Where a request's ASGI scope holds its `RequestInfo`.
 INFO_KEY = "seawall.request"
 
-_INVALID_REQUEST, _INTERNAL_ERROR = -32600, -32603
 #: Only a body that is larger than this is refused unread. Cancels and reads are smaller.
 _LARGE = 64 * 2**10
 
@@ -80,7 +80,7 @@ def tenant_of(runtime: Runtime, info: RequestInfo | None) -> str | None:
 async def refuse(
     send: Send, status: int, reason: str, headers: dict[str, str] | None = None
 ) -> None:
-    error = {"code": _INVALID_REQUEST, "message": reason}
+    error = {"code": INVALID_REQUEST, "message": reason}
     await send_json(send, status, headers or {}, {"jsonrpc": "2.0", "id": None, "error": error})
 
 
@@ -158,7 +158,7 @@ class TenantMiddleware(ABC):
     def refusal(self, scope: Scope, failure: Failure) -> object:
         """The JSON that refuses a request whose body has not been parsed."""
         words, data = in_words(self.walls.dependency, failure), write_refusal(failure)
-        error = {"code": _INTERNAL_ERROR, "message": words, "data": data}
+        error = {"code": INTERNAL_ERROR, "message": words, "data": data}
         return {"jsonrpc": "2.0", "id": None, "error": error}
 
     @abstractmethod

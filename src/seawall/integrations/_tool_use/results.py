@@ -13,7 +13,7 @@ from seawall._config.output import Output
 from seawall._content.answers import answer_of
 from seawall._content.contract import Contract
 from seawall._content.data import NOT_JSON, from_json, to_json, to_loose_data, to_loose_json
-from seawall._content.mcp import quote_block
+from seawall._content.mcp import is_text, quote_block
 from seawall._content.quoting import Quoted
 from seawall._engine.api import Attempt
 from seawall._policy.faults import Failure, Fault
@@ -107,19 +107,12 @@ def read_blocks(blocks: list[Any], structured: Any, contract: Contract) -> tuple
     if not contract.structured:
         contract.check(blocks)
         return blocks, structured
-    is_text = [isinstance(block, dict) and block.get("type") == "text" for block in blocks]
     if structured is None:
-        joined = "".join(b["text"] for b, text in zip(blocks, is_text, strict=True) if text)
-        checked = read_plain(joined, contract)
+        checked = read_plain("".join(block["text"] for block in filter(is_text, blocks)), contract)
     else:
         structured = contract.check_data(structured)
         checked = to_json(structured)
-    kept = [
-        block
-        for block, text in zip(blocks, is_text, strict=True)
-        if (contract.keeps_text if text else contract.keeps_files)
-    ]
-    return (kept if contract.keeps_text else [{"type": "text", "text": checked}, *kept]), structured
+    return contract.kept(blocks, is_text, lambda: {"type": "text", "text": checked}), structured
 
 
 def are_blocks(value: Any) -> bool:

@@ -222,6 +222,15 @@ class ToolUse:
         """The tool raised, and not in order to steer its framework."""
         return self._error is not None and not self.refused and not control_flow(self._error)
 
+    @property
+    def failed(self) -> bool:
+        """The model is to get `account` in place of a result."""
+        return self.refused or self.crashed
+
+    def crashed_with(self, error: BaseException) -> bool:
+        """`crashed`, and no hook of the user's has raised another error in its place."""
+        return self._error is error and self.crashed
+
     def account(self) -> dict[str, Any]:
         """What the model is told of a failed call."""
         assert self.call is not None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from seawall._policy.faults import Failure, Fault
 from seawall._protocols.common import sse
+from seawall._protocols.common.jsonrpc_errors import INTERNAL_ERROR
 from seawall._protocols.models.consequences import failure_of
 from seawall._protocols.models.errors import classify, error_of
 from seawall._protocols.models.fields import parsed
@@ -48,7 +49,7 @@ class LastEvent:
             return None
         error = error_of(data) if error is None else error
         failure = failure_of(classify(None, error), error, None, has_run=True)
-        if isinstance(data, dict) and "jsonrpc" in data and error.get("code") != -32603:
+        if isinstance(data, dict) and "jsonrpc" in data and error.get("code") != INTERNAL_ERROR:
             failure.fault = Fault.CALLER
         failure.reason = "the stream ended in an error event"
         return failure

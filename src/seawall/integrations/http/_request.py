@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -9,12 +10,15 @@ from typing import Any
 
 from seawall._content.limits import ACCEPT_ENCODING
 from seawall._engine.api import Attempt, DependencyState
+from seawall._http.headers import CREDENTIALS
 from seawall.integrations.http._library import library_of
 
 READS = frozenset(("GET", "HEAD", "OPTIONS"))
 #: Left on a request's extensions, which httpx copies to the redirects that follow from it.
 _FIRST_URL = "seawall.first_url"
-CREDENTIALS = ("authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key")
+#: A fallback on another origin gets none of the caller's. A tenant's name is no secret.
+_SECRETS = CREDENTIALS - {"x-tenant"}
+_SLACK = 0.05
 _READABLE = frozenset(("gzip", "deflate", "identity"))
 
 
@@ -47,6 +51,13 @@ def tail_of(url: Any, bases: Iterable[str]) -> str | None:
 def in_memory(request: Any) -> bool:
     """Whether the body can be sent twice, as that from a file or a generator cannot."""
     return isinstance(request.stream, library_of(type(request)).ByteStream)
+
+
+def limit_timeouts(request: Any, seconds: float) -> None:
+    """A blocking socket gives up just after `seconds`, so that the wall reports that first."""
+    timeouts, limit = request.extensions["timeout"], max(0.0, seconds) + _SLACK
+    for phase in ("connect", "write", "read") if limit < math.inf else ():
+        timeouts[phase] = min(timeouts.get(phase) or limit, limit)
 
 
 def _origin(url: Any) -> tuple[object, ...]:
@@ -96,7 +107,7 @@ class Outgoing:
         if _origin(url) != _origin(request.url):
             if headers.get("host") == request.url.netloc.decode():
                 headers["Host"] = url.netloc.decode()
-            for name in CREDENTIALS if stands_in else ():
+            for name in _SECRETS if stands_in else ():
                 if name not in settings.forward_credentials:
                     headers.pop(name, None)
         if not self.strayed:

@@ -28,11 +28,9 @@ from seawall.integrations.http._keys import key_after_redirect, key_for
 from seawall.integrations.http._library import as_stream, library_of
 from seawall.integrations.http._pool import Pool
 from seawall.integrations.http._reply import Reply, response_of
-from seawall.integrations.http._request import READS, Outgoing, in_memory
+from seawall.integrations.http._request import READS, Outgoing, in_memory, limit_timeouts
 from seawall.integrations.http._streams import AsyncHeld, SyncHeld, Watch, is_late, sync_failure
 
-#: A blocking socket gives up this long after the deadline, so that the wall reports it first.
-_SLACK = 0.05
 #: Left on a write's extensions, so that a 307 or 308 takes the same key to where it is done.
 _KEY = "seawall.key"
 
@@ -156,9 +154,8 @@ class Transport(_AnyTransport):  # type: ignore[misc]
     def _send(self, outgoing: Outgoing, fault: HttpFault | None) -> Any:
         attempt = current_attempt()
         remote, request = RemoteAttempt(attempt), outgoing.for_attempt(attempt)
-        timeouts, limit = request.extensions["timeout"], attempt.remaining + _SLACK
-        for phase in ("connect", "write", "read") if remote.enforcing else ():
-            timeouts[phase] = min(timeouts.get(phase) or limit, limit)
+        if remote.enforcing:
+            limit_timeouts(request, attempt.remaining)
         try:
             response = self._pool_of(attempt.call.dep, fault).handle_request(request)
         except Exception as error:

@@ -12,14 +12,10 @@ from typing import Any
 
 from seawall._engine.api import at_deadline
 from seawall._policy.exceptions import failure_of
-from seawall._policy.faults import Failure, Fault
-from seawall._protocols.models.attempt import ModelAttempt
+from seawall._policy.faults import Failure
+from seawall._protocols.models.attempt import ModelAttempt, unread
 from seawall._util.timeouts import within
 from seawall.integrations.http._errors import raise_failure
-
-
-def _unread() -> Failure:
-    return Failure(Fault.CUT, "the stream was not read to its end in time")
 
 
 def _broken(error: Exception) -> Failure:
@@ -28,13 +24,9 @@ def _broken(error: Exception) -> Failure:
     return failure
 
 
-def time_left(model: ModelAttempt) -> float:
-    return model.remote.attempt.remaining if model.remote.enforcing else math.inf
-
-
 def too_late(model: ModelAttempt) -> Failure:
     """For a wait that has run out: it was the deadline's, or else the peer's silence."""
-    return model.silence() if time_left(model) > 0 else model.remote.attempt.timed_out()
+    return model.silence() if model.time_left() > 0 else model.remote.attempt.timed_out()
 
 
 class _Reader:
@@ -49,7 +41,7 @@ class _Reader:
     def _reclaim(self) -> None:
         """At the deadline: a caller who neither reads nor closes loses the slot."""
         if not (self._reading or self.model.holding):
-            self._attempt.finish(_unread())
+            self._attempt.finish(unread())
 
     def _raise_if_broken(self) -> None:
         if self.model.must_abort and self._attempt.call.failure is not None:
@@ -68,9 +60,9 @@ class AsyncReader(_Reader):
     async def next(self) -> bytes:
         model = self.model
         if self._attempt.finished:
-            return model.broke(_unread())
+            return model.broke(unread())
         # While it is holding, the engine keeps the deadline.
-        seconds = min(model.patience(), math.inf if model.holding else time_left(model))
+        seconds = min(model.patience(), math.inf if model.holding else model.time_left())
         self._reading = True
         try:
             if seconds <= 0:
@@ -154,7 +146,7 @@ class SyncReader(_Reader):
     def next(self) -> bytes:
         model = self.model
         if self._attempt.finished:
-            return model.broke(_unread())
+            return model.broke(unread())
         if (patience := model.patience()) <= 0:
             return model.broke(too_late(model))
         self._reading = True

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import replace
 from typing import Any, Self
 
@@ -28,19 +27,19 @@ from seawall._util.timeouts import within
 from seawall.integrations.http._errors import raise_failure
 from seawall.integrations.http._library import as_stream, library_of
 from seawall.integrations.http._request import (
-    CREDENTIALS,
     Outgoing,
     in_memory,
+    limit_timeouts,
     peers_of,
     tail_of,
 )
 from seawall.integrations.models._connections import Connections
-from seawall.integrations.models._readers import AsyncReader, SyncReader, time_left, too_late
+from seawall.integrations.models._readers import AsyncReader, SyncReader, too_late
 
 #: The caller has the key, or the config that holds it.
 _NO_SECRETS = Secrets()
-#: A blocking socket gives up this long after the deadline, so that the wall reports it first.
-_SLACK = 0.05
+#: The headers in which the SDKs send a provider its key.
+_KEYS = ("authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key")
 
 
 class _Send(Sender):
@@ -62,12 +61,12 @@ class _Send(Sender):
             url = at.copy_merge_params(url.params).copy_merge_params(at.params)
             own_base = _path_of(at)
         configured = dep.settings.headers_for(peer or "")
-        has_key = not configured.keys().isdisjoint(CREDENTIALS)
+        has_key = not configured.keys().isdisjoint(_KEYS)
         shared = has_key or attempt.tenant is None
         model = self.begin(attempt, self.request, own_base, _NO_SECRETS, shared)
         url = url.copy_with(raw_path=model.path.encode() + (url.query and b"?" + url.query))
         request = outgoing.for_attempt(attempt, url)
-        for name in CREDENTIALS if has_key else ():  # A provider takes a key in several headers.
+        for name in _KEYS if has_key else ():  # A provider takes a key in several headers.
             if name not in configured and name not in dep.settings.forward_credentials:
                 request.headers.pop(name, None)
         if model.body is not self.request.body:
@@ -109,15 +108,14 @@ class _SyncSend(_Send):
     def __call__(self, _: Any) -> Any:
         model, request, way = self._begin()
         timeouts = request.extensions["timeout"]
-        theirs, limit = dict(timeouts), min(model.patience(), time_left(model)) + _SLACK
-        for phase in ("connect", "write", "read") if limit < math.inf else ():
-            timeouts[phase] = min(timeouts.get(phase) or math.inf, max(limit, _SLACK))
+        theirs = timeouts.get("read")
+        limit_timeouts(request, min(model.patience(), model.time_left()))
         try:
             response = _send(way, request)
         except Exception as error:
-            late = min(model.patience(), time_left(model)) <= 0
+            late = min(model.patience(), model.time_left()) <= 0
             raise (too_late(model) if late else failure_of_send(error)) from None
-        timeouts["read"] = theirs.get("read")  # httpx looks again when it reads the body.
+        timeouts["read"] = theirs  # httpx looks again when it reads the body.
         reader = as_stream(SyncReader, request)(model, response, library_of(type(request)))
         model.head(response.status_code, dict(response.headers))
         while model.holding:
