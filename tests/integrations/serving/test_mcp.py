@@ -235,6 +235,12 @@ async def test_slow_tools_can_have_a_wall_of_their_own():
         running.cancel()
 
 
+async def test_a_long_name_finds_its_wall_as_it_does_in_a_client():
+    wall = Seawall({"dependency": {"self": {}, "long": {"server": "self", "tools": "x*"}}})
+    request = SimpleNamespace(method="tools/call", params={"name": "x" * 255})
+    assert MCPGuard(wall, "self")._call(request, None, None).dep.name == "long"
+
+
 async def test_a_tools_errors_pass_unchanged_and_never_shut_the_server():
     async with served() as own, official(own) as client:
         for _ in range(7):

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from seawall._config.models import MODEL_PROTOCOLS
-from seawall._engine.api import MAX_LABEL_LENGTH, NO_OPTIONS, Call, Options, run_call
+from seawall._engine.api import MAX_LABEL_LENGTH, NO_OPTIONS, Call, Options, is_label, run_call
 from seawall._gateway.front import Front, FrontContext, Route
 from seawall._gateway.llm import access
 from seawall._gateway.llm.relay import Relay, Send
@@ -129,7 +129,7 @@ class LlmFront(Front):
 def _options(headers: Headers) -> Options:
     if (key := headers.get("idempotency-key")) is None:
         return NO_OPTIONS
-    if not (0 < len(key) <= MAX_LABEL_LENGTH and key.isprintable()):
+    if not is_label(key):
         raise Refused(400, f"an Idempotency-Key is 1 to {MAX_LABEL_LENGTH} printable characters")
     return Options(key=key)
 

@@ -221,6 +221,7 @@ def is_past_handshake(exchange: Exchange) -> bool:
 
 
 def _is_label(text: object) -> bool:
+    """The engine's `is_label`, which would add a file to the path of every call."""
     return isinstance(text, str) and 0 < len(text) <= MAX_LABEL_LENGTH and text.isprintable()
 
 

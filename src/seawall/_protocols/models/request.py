@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import quote, unquote
 
-from seawall._engine.api import MAX_LABEL_LENGTH
+from seawall._engine.api import is_label
 from seawall._protocols.models import anthropic, gemini, openai
 from seawall._protocols.models.dialect import Dialect
 from seawall._protocols.models.fields import Json, at, dumps, text
@@ -77,7 +77,7 @@ class ModelRequest:
         self.computes = self.dialect.generates or (method == "POST" and route.endswith(_COMPUTES))
         self._in_path = _MODEL_IN_PATH.search(path) if self.computes else None
         model = unquote(self._in_path[1]) if self._in_path else text(self.data, "model")
-        self.model = model if 0 < len(model) <= MAX_LABEL_LENGTH and model.isprintable() else None
+        self.model = model if is_label(model) else None
         asked = self.data.get("stream") or route.endswith(":streamgeneratecontent")
         self.streams = self.dialect.generates and bool(asked)
 

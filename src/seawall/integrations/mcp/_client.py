@@ -27,7 +27,6 @@ from seawall._content.limits import Meter
 from seawall._content.mcp import quote_tool_result
 from seawall._content.quoting import Quoted
 from seawall._engine.api import (
-    MAX_LABEL_LENGTH,
     SCOPE,
     Call,
     CallOptions,
@@ -35,6 +34,7 @@ from seawall._engine.api import (
     Options,
     RemoteAttempt,
     current_attempt,
+    is_label,
     named_for,
     run_call,
     with_options,
@@ -235,7 +235,7 @@ class MCPClient:
             return cast(Awaitable[Result], client.session.call_tool(name, plain, **common))
 
         # A model may make up any name, and it becomes a label in logs.
-        label = name if name.isprintable() and 0 < len(name) <= MAX_LABEL_LENGTH else wire.CALL_TOOL
+        label = name if is_label(name) else wire.CALL_TOOL
         base = Options(
             skill=label, input=plain, front=True, from_model=True, streaming=progress is not None
         )

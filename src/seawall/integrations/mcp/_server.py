@@ -15,8 +15,7 @@ from mcp.types import INTERNAL_ERROR, INVALID_PARAMS, INVALID_REQUEST
 from pydantic import BaseModel
 from starlette.types import ASGIApp
 
-from seawall._config.root import name_fault
-from seawall._engine.api import Attempt, Call, Options, RemoteAttempt, current_attempt
+from seawall._engine.api import Attempt, Call, Options, RemoteAttempt, current_attempt, is_label
 from seawall._policy.faults import Failure, Fault
 from seawall._protocols.common.grants import final_report
 from seawall._protocols.common.refusal import in_words, write_refusal
@@ -151,7 +150,7 @@ class MCPGuard:
     def _call(self, ctx: _Request, tenant: str | None, call_next: CallNext) -> Call:
         params = ctx.params or {}
         name = params.get("name")
-        tool = str(name) if ctx.method == CALL_TOOL and not name_fault(name) else None
+        tool = str(name) if ctx.method == CALL_TOOL and is_label(name) else None
         dep = self._walls.server if tool is None else self._walls.of(tool)
         about = {key: params[key] for key in ("name", "uri", "arguments") if key in params}
         options = Options(skill=tool or ctx.method, input=about)
