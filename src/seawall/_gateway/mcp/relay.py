@@ -125,7 +125,8 @@ class Relay(ABC):
             front=True,
             streaming="progressToken" in request.meta,
         )
-        wall = walls.of(skill) if is_tool else walls.server
+        has_walls = is_tool and walls.none_under is not server.dep.runtime.config
+        wall = walls.of(skill) if has_walls else walls.server
         if len(request.raw) > jsonrpc.SLICE and (key or watched_until or wall.settings.quarantine):
             await request.load_input(self.origin)
         call = Call(wall, options, self._attempt, (), {}, scope=scope)

@@ -30,6 +30,8 @@ class ToolWalls:
         self.server = server
         self._config: object = None
         self._walls: list[DependencyState] = []
+        #: A config that was found to have none. While it stands, a front need not ask.
+        self.none_under: object = None
 
     @property
     def all(self) -> list[DependencyState]:
@@ -38,12 +40,11 @@ class ToolWalls:
         if runtime.config is not self._config:
             self._config, listed = runtime.config, runtime.config.dependency.items()
             self._walls = [runtime.dep(own) for own, keys in listed if keys.server == name]
+            self.none_under = None if self._walls else self._config
         return self._walls
 
     def of(self, tool: str) -> DependencyState:
         """The wall that lists `tool`, else the first whose pattern matches, else the server's."""
-        if not self._walls and self.server.runtime.config is self._config:
-            return self.server
         walls = self.all
         for wall in walls:
             if tool in wall.settings.tools:
