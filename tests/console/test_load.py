@@ -10,7 +10,8 @@ from rich.console import Console
 import seawall
 from seawall._config.limits import parse_rates
 from seawall._console import text
-from seawall._console.report import placement, report
+from seawall._console.placement import placement
+from seawall._console.report import report
 from seawall._engine.api import Override, current_attempt
 from seawall._policy.faults import Fault, refusal
 from seawall._services.monitoring import load, watch

@@ -8,7 +8,8 @@ from seawall._cli.common import UsageProblem, config_option, console, json_optio
 from seawall._cli.live import admin_option, reached, seen
 from seawall._config.reader import load_config
 from seawall._console import text
-from seawall._console.report import named, placement, without_history
+from seawall._console.placement import placement
+from seawall._console.report import named, without_history
 from seawall._engine.api import checked_tenant
 from seawall._services.monitoring.counts import Json
 

@@ -69,15 +69,13 @@ def nearest(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]!r}?" if close else ""
 
 
-def problems_of(
-    error: ValidationError, model: type[BaseModel], under: tuple[str, ...] = ()
-) -> list[Problem]:
+def problems_of(error: ValidationError, model: type[BaseModel]) -> list[Problem]:
     """Pydantic's findings in plain words. Values are left out, since they may be secrets."""
     found: dict[tuple[str | int, ...], Problem] = {}
     for item in error.errors(include_url=False):
         at, keys = _locate(model, item["loc"])
         cause = _misplaced(item, model) or _cause(item, keys)
-        found.setdefault(at, Problem((*under, *at), cause))
+        found.setdefault(at, Problem(at, cause))
     return list(found.values())
 
 

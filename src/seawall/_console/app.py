@@ -23,7 +23,8 @@ from seawall._config.problems import ConfigError
 from seawall._config.values import Section
 from seawall._console import reviews
 from seawall._console.page import for_page
-from seawall._console.report import Refusal, checked, placement, tenants_of, without_history
+from seawall._console.placement import placement, tenants_of
+from seawall._console.report import Refusal, checked, without_history
 from seawall._console.sources import AUDIT_LINES, RuntimeSource, Source
 from seawall._engine.api import checked_tenant
 from seawall._extras import needs_extra

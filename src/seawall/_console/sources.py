@@ -10,7 +10,8 @@ from itertools import chain, islice
 from typing import TypeVar
 
 from seawall._config.root import Config
-from seawall._console.report import Refusal, named, placement, report
+from seawall._console.placement import placement
+from seawall._console.report import Refusal, named, report
 from seawall._engine.api import Runtime
 from seawall._services.monitoring import overrides, watch
 from seawall._services.monitoring.counts import Json, plus

@@ -13,7 +13,7 @@ from seawall._gateway.app import App
 from seawall._gateway.chaos import Chaos
 
 
-def console_app(runtime: Runtime) -> Asgi | None:
+def console_app(runtime: Runtime) -> Asgi:
     """The ASGI app that answers every path but the two probes."""
     from seawall._console.app import console
     from seawall._console.sources import RuntimeSource
