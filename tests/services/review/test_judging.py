@@ -7,11 +7,12 @@ from pydantic_ai.models.function import FunctionModel
 
 import seawall
 from seawall import ConfigError, Context, Seawall
+from seawall._config.values import public_url
 from seawall._services.review.types import Verdict
 from seawall.integrations.judges import judge, summariser
 from tests.services.review.conftest import until, wait_until
 
-GOOD, POOR = PEERS = ["http://127.0.0.1:1", "http://127.0.0.1:2"]  # labels: nothing connects
+GOOD, POOR = PEERS = ["http://127.0.0.1:1", "http://127.0.0.1:2?key=k"]  # nothing connects
 
 
 def judged_wall(call, *, root=None, **keys):
@@ -42,7 +43,7 @@ async def test_falling_scores_mark_only_that_peer_and_are_filed(site):
             await asyncio.sleep(0)
         [record] = await until(lambda: site.json("export"))
         assert quality(wall, POOR) < quality(wall, GOOD) == 1
-    assert (record["peer"], record["score"], record["verdict"]) == (POOR, 0, "because")
+    assert (record["peer"], record["score"], record["verdict"]) == (public_url(POOR), 0, "because")
     assert record["output"]["data"] == "nonsense"
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from seawall._config.values import public_url
 from seawall._policy.outcome import Outcome
 from seawall._services.review.holds import release_hold, seconds_held
 from seawall._services.review.tool_history import KIND, ToolKey, release_tool
@@ -50,6 +51,8 @@ def view(record: Record, *, payloads: bool) -> dict[str, Any]:
         "created": timestamp(record.created),
         "updated": timestamp(record.updated),
         **(record.data if payloads else without_payloads(record.data)),
+        # The store has the URL whole, since a score finds its peer by that.
+        **({"peer": public_url(record.data["peer"])} if "peer" in record.data else {}),
     }
 
 
