@@ -54,7 +54,8 @@ class Owners:
     def __init__(self, app: FrontContext) -> None:
         self.app = app
         self.agents: dict[Link, Agent] = {}
-        self._running: dict[str | None, list[Running]] = {}
+        #: By task id, the sends that Get and Cancel can find. Each lists itself while it runs.
+        self.running: dict[str | None, list[Running]] = {}
         #: Whether a caller's next request could reach a process that has only the store to ask.
         self.must_store = False
         #: Agents that have taken a context id of the gateway's, and routes whose agent takes none.
@@ -77,20 +78,12 @@ class Owners:
 
     # Sends that are running
 
-    def add(self, run: Running) -> None:
-        self._running.setdefault(run.task_id, []).append(run)
-
-    def remove(self, run: Running) -> None:
-        self._running[run.task_id].remove(run)
-        if not self._running[run.task_id]:
-            del self._running[run.task_id]
-
     def runs_of(self, request: A2ARequest) -> list[Running]:
         runs = self._runs(request, request.task_id)
         return [run for run in runs if run.request.tenant == request.tenant]
 
     def _runs(self, request: A2ARequest, task_id: str | None) -> list[Running]:
-        return [run for run in self._running.get(task_id, ()) if run.request.route is request.route]
+        return [run for run in self.running.get(task_id, ()) if run.request.route is request.route]
 
     def was_cancelled_by_caller(self, run: Running) -> bool:
         """With a store, the request may have gone through another worker or instance."""

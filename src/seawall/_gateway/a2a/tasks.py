@@ -313,7 +313,7 @@ class Run:
         """Let Get and Cancel find this run, from now until `close`."""
         if not self._listed:
             self._listed = True
-            self.owners.add(self)
+            self.owners.running.setdefault(self.task_id, []).append(self)
 
     def _review(self, task: Json) -> None:
         status, remote = task.get("status"), self.remote
@@ -334,8 +334,9 @@ class Run:
             task = self._built.task
             if self.request.configuration:
                 trim_history(task, self._history_length())
-            wrapped = "task" in answer.result and answer.result is not task
-            answer.replace(answer.result if wrapped or self.request.legacy else {"task": task})
+            answer.raw = None  # The task was built in place.
+            if answer.result is task and not self.request.legacy:
+                answer.replace({"task": task})
         if self._check is not None:
             self.checked(answer)
         return answer
@@ -379,7 +380,10 @@ class Run:
         """Let go of a task that has stopped, or that goes on without the gateway."""
         if self._listed:
             self._listed = False
-            self.owners.remove(self)
+            running = self.owners.running
+            running[self.task_id].remove(self)
+            if not running[self.task_id]:
+                del running[self.task_id]
         if self._reply is not None:
             self._reply.finish()
 
