@@ -31,6 +31,9 @@ from seawall._policy.budget import LEAST_TIME, UNLIMITED
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._util.signal import drive
 
+# Python 3.11 makes a new method object each time that an imported name's method is called.
+_enter, _leave = ATTEMPT.set, ATTEMPT.reset
+
 
 def run_call(call: Call) -> Awaitable[None]:
     """Await this, then read the call's `result()` or `outcome()`. Raises only to cancel."""
@@ -128,9 +131,9 @@ async def _run_attempt(call: Call, attempt: Attempt) -> Failure | None:
     dep = call.dep
     call.attempts = attempt.number
     call.peer = attempt.peer
-    token = ATTEMPT.set(attempt)
+    token = _enter(attempt)
     scope_token = None
-    if call.child_budget is not None:
+    if call.child_budget is not None and call.origin is None:  # A gateway nests no calls.
         scope_token = SCOPE.set(Scope(call.child_budget, call.tenant, call.scope.trail))
     error: BaseException | None = None
     value: Any = None
@@ -152,7 +155,7 @@ async def _run_attempt(call: Call, attempt: Attempt) -> Failure | None:
     except BaseException as raised:
         error = raised
     try:
-        ATTEMPT.reset(token)
+        _leave(token)
         if scope_token is not None:
             SCOPE.reset(scope_token)
     except ValueError:

@@ -296,24 +296,19 @@ class Events:
 
         Raises `Failure` for a cut or oversized stream. Cancelling it loses nothing.
         """
-        while True:
-            if self._exchange is not None and self.reply.size > jsonrpc.SLICE:
-                size = self._gathered + COPIES * (self._unfinished + self.reply.size)
-                await self._exchange.account().wait_for(size - self._counted)
-                self._counted = size
-            if (events := self.ready()) is not None:
-                return events
-            await self.reply.more()
-
-    def ready(self) -> list[sse.Event] | None:
-        """`next`, or None where that would wait for `reply.more()`."""
-        meter = self._meter
+        reply, meter = self.reply, self._meter
         while True:
             data = None if self._pieces is None else next(self._pieces, None)
             if data is None:
-                data = self.reply.take()
-                if not data:
-                    return [] if self.reply.complete else None
+                if reply.size > jsonrpc.SLICE and self._exchange is not None:
+                    size = self._gathered + COPIES * (self._unfinished + reply.size)
+                    await self._exchange.account().wait_for(size - self._counted)
+                    self._counted = size
+                if not (data := reply.take()):
+                    if reply.complete:
+                        return []
+                    await reply.more()
+                    continue
                 if self._decoder is not None:
                     self._pieces = self._decoder.feed(data)
                     continue

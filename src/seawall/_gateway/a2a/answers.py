@@ -26,6 +26,7 @@ _KINDS_0_3 = {
     "status-update": "statusUpdate",
     "artifact-update": "artifactUpdate",
 }
+_W = ord("W")
 _NOT_JSON = "the answer is not strict JSON"
 _WITH_KEY = (BUDGET_KEY, IDEMPOTENCY_KEY, OWN_KEY)
 _KINDS = {kind: legacy for legacy, kind in _KINDS_0_3.items()}
@@ -55,7 +56,8 @@ def unwrap(result: Any) -> tuple[str, Json]:
 def says_only_working(event: bytes) -> bool:
     """Whether a status update adds nothing to a task, which is quicker to see than to parse."""
     return (
-        event.find(b'"TASK_STATE_WORKING"') > 0
+        _W in event  # One byte is found ten times as fast as a word.
+        and event.find(b'"TASK_STATE_WORKING"') > 0
         and event.find(b'"statusUpdate"') > 0
         and max(event.find(b'"message"'), event.find(b'"metadata"'), event.find(b'"parts"')) < 0
     )

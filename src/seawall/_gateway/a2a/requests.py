@@ -117,45 +117,22 @@ class A2ARequest(Lazy):
         was_resent: Whether the agent refused that id.
     """
 
-    __slots__ = (
-        "_input",
-        "_prefix",
-        "_text",
-        "alias",
-        "assigns_context",
-        "blocks",
-        "configuration",
-        "context_id",
-        "envelope",
-        "exchange",
-        "id",
-        "legacy",
-        "message",
-        "metadata",
-        "op",
-        "params",
-        "rest",
-        "route",
-        "task_id",
-        "tenant",
-        "was_resent",
-    )
+    op = OTHER
+    id: Any = None
+    legacy = blocks = assigns_context = was_resent = False
+    context_id: str | None = None
+    alias: Alias | None = None
+    task_id: str | None = None
+    envelope = params = message = metadata = configuration = _EMPTY
+    _prefix = ""
+    _input: Any = None
+    _text: bytes | None = None
 
     def __init__(self, exchange: Exchange, route: Route, rest: str) -> None:
         self.exchange = exchange
         self.route = route
         self.rest = rest
         self.tenant: str | None = None
-        self.op = OTHER
-        self.id: Any = None
-        self.legacy = self.blocks = self.assigns_context = self.was_resent = False
-        self.context_id: str | None = None
-        self.alias: Alias | None = None
-        self.task_id: str | None = None
-        self._prefix = ""
-        self._input: Any = None
-        self._text: bytes | None = None
-        self.envelope = self.params = self.message = self.metadata = self.configuration = _EMPTY
 
     def read(self, app: FrontContext) -> None:
         if self.rest:

@@ -33,7 +33,7 @@ _LONGEST = 365 * 86_400.0
 
 @dataclass(slots=True)
 class Limits:
-    """The fields of `BudgetLimits`. A gateway makes two a request, and a model costs too much."""
+    """The fields of `BudgetLimits`. A gateway makes one a request, and a model costs too much."""
 
     seconds: float | None
     depth: int | None
@@ -149,20 +149,22 @@ def read_budget(metadata: Any) -> Limits | None:
 
 
 def clamped(sent: Limits | None, own: AnyLimits) -> AnyLimits:
-    """The lesser of each limit. A caller cannot raise one, not even the default depth."""
+    """`sent`, lowered in place to `own`. A caller cannot raise a limit, even the default depth."""
     if sent is None:
         return own
-    return Limits(
-        sent.seconds if own.seconds is None else _least(sent.seconds, own.seconds),
-        _least(sent.depth, DEFAULT_DEPTH if own.depth is None else own.depth),
-        sent.fanout if own.fanout is None else _least(sent.fanout, own.fanout),
-        sent.retries if own.retries is None else _least(sent.retries, own.retries),
-        own.reserve,
-        sent.priority,
-        sent.tokens if own.tokens is None else _least(sent.tokens, own.tokens),
-        sent.usd if own.usd is None else _least(sent.usd, own.usd),
-        sent.spent,
-    )
+    sent.depth = _least(sent.depth, DEFAULT_DEPTH if own.depth is None else own.depth)
+    sent.reserve = own.reserve
+    if own.seconds is not None:
+        sent.seconds = _least(sent.seconds, own.seconds)
+    if own.fanout is not None:
+        sent.fanout = _least(sent.fanout, own.fanout)
+    if own.retries is not None:
+        sent.retries = _least(sent.retries, own.retries)
+    if own.tokens is not None:
+        sent.tokens = _least(sent.tokens, own.tokens)
+    if own.usd is not None:
+        sent.usd = _least(sent.usd, own.usd)
+    return sent
 
 
 def _priority(word: object) -> int | None:

@@ -22,12 +22,8 @@ class Event:
 
     def __init__(self, block: bytes) -> None:
         self._block = block
-        self.data: bytes | None
-        if block[:6] == b"data: " and _LF not in block:
-            self.data = block[6:]
-        else:
-            values = self._values(b"data")
-            self.data = b"\n".join(values) if values else None
+        values = self._values(b"data")
+        self.data = b"\n".join(values) if values else None
 
     @property
     def raw(self) -> bytes:
@@ -37,8 +33,6 @@ class Event:
     @property
     def name(self) -> bytes:
         """The event's type, which is b"message" unless it names another."""
-        if self.data is not None and len(self._block) == len(self.data) + 6:
-            return b"message"
         return self.field(b"event") or b"message"
 
     @property
@@ -62,23 +56,46 @@ class Event:
         return b"".join(kept) + encode(data)
 
 
+class _DataLine(Event):
+    """The usual event: one data line and nothing else."""
+
+    __slots__ = ()
+
+    data: bytes
+    name = b"message"
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    @property
+    def raw(self) -> bytes:
+        return b"data: %b\n\n" % self.data
+
+    def field(self, name: bytes) -> bytes | None:
+        return self.data if name == b"data" else None
+
+    def with_data(self, data: bytes) -> bytes:
+        return encode(data)
+
+
+def _event_of(block: bytes) -> Event:
+    return _DataLine(block[6:]) if block[:6] == b"data: " and _LF not in block else Event(block)
+
+
 def encode(data: bytes, event: bytes | None = None) -> bytes:
     """The bytes of one event."""
     lines = b"".join([b"data: %b\n" % line for line in data.splitlines() or [b""]])
     return b"event: %b\n%b\n" % (event, lines) if event else lines + b"\n"
 
 
-def _one_liners(chunk: bytes) -> list[Event] | None:
-    """The usual chunk, whole events of one line each, is cut at a third of the cost."""
-    blocks = chunk.split(b"\r\n\r\n" if _CR in chunk else b"\n\n")
-    if blocks.pop():
+def _data_lines(chunk: bytes) -> list[Event] | None:
+    """The usual chunk, whole events of one data line each, is cut at a third of the cost."""
+    end = b"\r\n\r\n" if _CR in chunk else b"\n\n"
+    if chunk[:6] != b"data: " or chunk[-len(end) :] != end:
         return None
-    events = []
-    for block in blocks:
-        if not block or _LF in block or _CR in block:
-            return None
-        events.append(Event(block))
-    return events
+    lines = chunk[6 : -len(end)].split(end + b"data: ")
+    text = b"".join(lines)
+    return None if _LF in text or _CR in text else list(map(_DataLine, lines))
 
 
 class Reader:
@@ -116,7 +133,7 @@ class Reader:
             return []
         pending = self._pending
         may_be_long = len(pending) + len(chunk) > self._limit
-        if not pending and not may_be_long and (events := _one_liners(chunk)):
+        if not pending and not may_be_long and (events := _data_lines(chunk)):
             return events
         self._after_cr = chunk[-1] == _CR
         lines = chunk.splitlines()
@@ -136,7 +153,7 @@ class Reader:
                 whole = b"\n".join(block)
                 if may_be_long:
                     self._check(len(whole))
-                events.append(Event(whole))
+                events.append(_event_of(whole))
                 block = []
         if block or unfinished:
             pending += b"\n".join([*block, unfinished])
