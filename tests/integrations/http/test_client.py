@@ -222,13 +222,14 @@ async def test_credentials_reach_neither_a_redirect_nor_a_fallback(walled, backe
     api = walled(f"{backend.url}/v1", more={"spare": spare}, **keys)
     await api.get(f"/ok?status=302&Location={other.url}/away/ok", follow_redirects=True)
     backend.script = ["ok?status=503"]
-    secrets = {"Authorization": "Bearer b", "ApiKey": "c", "X-Auth-Token": "d"}
-    response = await api.get("/deep/ok", headers=secrets)
+    secrets = {"Authorization": "Bearer b", "ApiKey": "c"}
+    response = await api.get("/deep/ok", headers=secrets | {"X-Auth-Token": "d"})
     assert response.extensions["seawall"].fallback.target == "spare"
     assert [request.headers["X-Secret"] for request in backend.seen] == ["a", "a"]
     away, fallen = other.seen
     assert (fallen.path, fallen.headers["X-Spare"]) == ("/v2/deep/ok", "s")
     assert other.url.endswith(fallen.headers["Host"])
+    assert fallen.headers["X-Auth-Token"] == "d"
     assert not {"X-Secret", *secrets} & {*away.headers, *fallen.headers}
     with pytest.raises(ValueError, match="set the client's base_url"):
         await api.get(f"{backend.url}/v10/ok")

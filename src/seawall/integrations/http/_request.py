@@ -10,14 +10,14 @@ from typing import Any
 
 from seawall._content.limits import ACCEPT_ENCODING
 from seawall._engine.api import Attempt, DependencyState
-from seawall._http.headers import CREDENTIALS
 from seawall.integrations.http._library import library_of
 
 READS = frozenset(("GET", "HEAD", "OPTIONS"))
 #: Left on a request's extensions, which httpx copies to the redirects that follow from it.
 _FIRST_URL = "seawall.first_url"
-#: A fallback on another origin gets none of the caller's. A tenant's name is no secret.
-_SECRETS = CREDENTIALS - {"x-tenant"}
+#: A fallback on another origin gets none of these. The gateway drops more, but programs may rely
+#: on the others reaching their fallback.
+_SECRETS = ("authorization", "cookie", "x-api-key", "api-key", "apikey", "x-goog-api-key")
 _SLACK = 0.05
 _READABLE = frozenset(("gzip", "deflate", "identity"))
 
