@@ -8,6 +8,7 @@ needs to know about observe mode, retry shares or how long a cancel may take.
 from __future__ import annotations
 
 import asyncio
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping
 from contextlib import asynccontextmanager
 from typing import Any, TypeVar
@@ -99,6 +100,10 @@ class RemoteAttempt:
         dep = self.call.dep
         if not dep.settings.rate and (quota := quota_in(headers)):
             dep.extension(Pacing).told(self.attempt, quota, self.call.clock())
+
+    def time_left(self) -> float:
+        """Until the attempt's deadline, which observe mode does not keep."""
+        return self.attempt.remaining if self.enforcing else math.inf
 
     @property
     def idle_timeout(self) -> float | None:

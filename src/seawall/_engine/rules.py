@@ -43,7 +43,7 @@ class Override:
         return settings.model_copy(update=changes)
 
 
-def rules_of(
+def rules_of_skill(
     skill: Skill, dependency: str, settings: DependencySettings, override: Override
 ) -> Rules:
     """A skill's rules. What it does not set is the dependency's."""

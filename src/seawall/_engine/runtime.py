@@ -21,7 +21,7 @@ from seawall._engine.admission import Admission, Caller
 from seawall._engine.events import Event
 from seawall._engine.lifecycle import Lifecycle
 from seawall._engine.plugin import Hooks, Plugin
-from seawall._engine.rules import Override, Rules, rules_of
+from seawall._engine.rules import Override, Rules, rules_of_skill
 from seawall._policy.balancing.changes import Change
 from seawall._policy.balancing.router import Request, Router
 from seawall._policy.cells import cells_of
@@ -94,9 +94,9 @@ class DependencyState:
         self.hedges = settings.hedge is not None
         self.uses_processes = settings.isolation == "process"
         whose = self.dependency, settings, self.overridden
-        self.rules = rules_of(Skill(), *whose)
+        self.rules = rules_of_skill(Skill(), *whose)
         self.skills = {
-            pattern: rules_of(skill, *whose) for pattern, skill in settings.skill.items()
+            pattern: rules_of_skill(skill, *whose) for pattern, skill in settings.skill.items()
         }
         self.admission.update(self._configure_locked, now())
         cells = {}

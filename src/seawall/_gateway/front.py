@@ -15,22 +15,20 @@ from seawall._config.dependency import DependencySettings
 from seawall._config.gateway import Gateway
 from seawall._config.root import Config
 from seawall._content.contract import Contract
-from seawall._engine.api import DependencyState, Runtime, Scope
+from seawall._engine.api import DependencyState, Runtime
 from seawall._gateway.access_log import report_refused
 from seawall._gateway.links import Link, Links
 from seawall._gateway.pacing import Pacer
 from seawall._gateway.route_access import RouteAccess
 from seawall._http.exchange import Exchange, Refused
 from seawall._http.headers import Headers
-from seawall._policy.budget import UNLIMITED
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._policy.limits.memory import SharedLimit
 from seawall._protocols.common import jsonrpc
-from seawall._protocols.common.metadata import Limits, clamped, read_budget
+from seawall._protocols.common.metadata import Limits
 from seawall._protocols.common.refusal import in_words, is_429, retry_after_header, write_refusal
 from seawall._services.identity.identifier import identifier_of
 from seawall._services.identity.upstream import tokens_for
-from seawall._util.clock import CLOCK
 from seawall._util.hosts import KnownHosts
 
 JSON: Headers = {"content-type": "application/json"}
@@ -148,12 +146,6 @@ class FrontContext:
             raise Refused(429, reason, {"retry-after": "1"})
         exchange.tenant = tenant
         return tenant
-
-    def scope(self, route: Route, tenant: str | None, metadata: object) -> Scope:
-        """For a call: the budget in `metadata` or `_meta`, within the route's. Raises
-        MalformedBudget."""
-        limits = clamped(read_budget(metadata), route.budget)
-        return Scope(UNLIMITED.narrowed(limits, CLOCK.get()()), tenant)
 
     def contract_of(self, link: Link) -> Contract | None:
         """The output contract for an answer that did not come through the walls."""

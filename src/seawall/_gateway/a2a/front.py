@@ -25,7 +25,7 @@ from seawall._policy.outcome import Executed
 from seawall._protocols.a2a.errors import KINDS, WireError, error_of_failure, typed_error
 from seawall._protocols.common import jsonrpc
 from seawall._protocols.common.jsonrpc import Json, Malformed
-from seawall._protocols.common.metadata import MalformedBudget
+from seawall._protocols.common.metadata import MalformedBudget, scope_of
 
 if TYPE_CHECKING:
     from seawall._gateway.a2a.signing import Signer
@@ -188,7 +188,7 @@ class A2aFront(Front):
         if request.tenant is not None:
             reason = "with tenants, only A2A's own methods pass: another might read any task"
             raise Malformed(jsonrpc.METHOD_NOT_FOUND, reason)
-        scope = self.app.scope(request.route, None, None)
+        scope = scope_of(None, request.route.budget, None)
         call = Call(
             request.route.dep, _EXTENSION, self._open_extension, (request,), {}, scope=scope
         )

@@ -21,7 +21,7 @@ from seawall._protocols.a2a.tasks import Phase, State
 from seawall._protocols.a2a.tracker import DONE, EVENTS, ID, READ, RESULT
 from seawall._protocols.common import jsonrpc
 from seawall._protocols.common.grants import share_budget
-from seawall._protocols.common.metadata import IDEMPOTENCY_KEY, read_key
+from seawall._protocols.common.metadata import IDEMPOTENCY_KEY, read_key, scope_of
 
 _SSE = {"content-type": "text/event-stream", "cache-control": "no-store"}
 _COMPLETED = State.COMPLETED
@@ -36,7 +36,7 @@ def tag_for(request: A2ARequest, agent: Agent) -> Fallback | None:
 async def send(owners: Owners, request: A2ARequest) -> None:
     """Answer a send, or raise the `Failure` to answer it with."""
     app, message = owners.app, request.message
-    scope = app.scope(request.route, request.tenant, request.metadata)
+    scope = scope_of(request.metadata, request.route.budget, request.tenant)
     dep, peer, tag = request.route.dep, None, None
     is_fresh = not (request.task_id or "contextId" in message or "referenceTaskIds" in message)
     if not is_fresh and (agent := await owners.of_message(request)) is not None:

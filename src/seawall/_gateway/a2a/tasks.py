@@ -319,7 +319,7 @@ class Run:
         status, remote = task.get("status"), self.remote
         spoke = type(status) is dict and bool(status.get("message"))
         last_word = spoke and self._changed and self._history_length() != 0
-        left = remote.attempt.remaining if last_word and remote.enforcing else math.inf
+        left = remote.time_left() if last_word else math.inf
         content = spoke or bool(task.get("artifacts"))
         self.tracker.review(content, last_word, remote.attempt.started, left)
 

@@ -17,7 +17,7 @@ from seawall._http.headers import Headers, for_caller
 from seawall._policy.faults import Failure
 from seawall._protocols.common import jsonrpc
 from seawall._protocols.common.grants import report_headers
-from seawall._protocols.common.metadata import MalformedBudget, in_headers
+from seawall._protocols.common.metadata import MalformedBudget, in_headers, scope_of
 from seawall._protocols.models import call as calls
 from seawall._protocols.models.attempt import ModelAttempt
 from seawall._protocols.models.dialect import Dialect
@@ -58,7 +58,7 @@ class LlmFront(Front):
         tenant = await app.tenant_of(exchange, route.access) if app.has_tenants else None
         request = self._request(exchange, protocol, rest)
         try:
-            scope = app.scope(route, tenant, in_headers(exchange.headers))
+            scope = scope_of(in_headers(exchange.headers), route.budget, tenant)
         except MalformedBudget as error:
             raise Refused(400, str(error)) from None
         given, owner = _options(exchange.headers), None

@@ -17,7 +17,6 @@ from seawall._gateway.holdings import Holdings, dumps_large
 from seawall._gateway.links import parse_large
 from seawall._http.exchange import Exchange
 from seawall._http.headers import Headers
-from seawall._policy.budget import UNLIMITED
 from seawall._policy.budget import Limits as AnyLimits
 from seawall._policy.faults import Failure
 from seawall._policy.fingerprint import sorted_json
@@ -36,15 +35,13 @@ from seawall._protocols.common.jsonrpc import (
 from seawall._protocols.common.metadata import (
     IDEMPOTENCY_KEY,
     MalformedBudget,
-    clamped,
-    read_budget,
     read_key,
+    scope_of,
 )
 from seawall._protocols.common.refusal import in_words, is_429, retry_after_header, write_refusal
 from seawall._protocols.mcp import messages as mcp
 from seawall._protocols.mcp.messages import CALL_TOOL, VERSION_HEADER, VERSION_KEY, is_stateless
 from seawall._protocols.mcp.revisions import header_text
-from seawall._util.clock import CLOCK
 
 LISTEN, TASK_RESULT = "subscriptions/listen", "tasks/result"
 ABOUT_A_TASK = frozenset({"tasks/get", "tasks/update", "tasks/cancel", TASK_RESULT})
@@ -158,11 +155,11 @@ class Request(Lazy):
         """The caller's budget within `most`, which starts now, and the idempotency key that it
         chose in `_meta` or in a `header`. Raises Malformed."""
         try:
-            limits = clamped(read_budget(self.meta), most)
+            scope = scope_of(self.meta, most, tenant)
             key = read_key(self.meta if header is None else {IDEMPOTENCY_KEY: header} | self.meta)
         except MalformedBudget as bad:
             raise Malformed(INVALID_PARAMS, str(bad), self.id) from None
-        return Scope(UNLIMITED.narrowed(limits, CLOCK.get()()), tenant), key
+        return scope, key
 
     def input(self) -> Any:
         """What the call is about, as plain JSON that a review can show and replay."""

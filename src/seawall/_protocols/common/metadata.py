@@ -15,11 +15,12 @@ from typing import Any, Self
 
 from seawall._config.limits import PRIORITIES
 from seawall._config.spend import MOST
-from seawall._engine.api import RemoteAttempt
-from seawall._policy.budget import DEFAULT_DEPTH
+from seawall._engine.api import RemoteAttempt, Scope
+from seawall._policy.budget import DEFAULT_DEPTH, UNLIMITED
 from seawall._policy.budget import Limits as AnyLimits
 from seawall._policy.purse import Cost
 from seawall._protocols.common.grants import grant_of
+from seawall._util.clock import CLOCK
 
 BUDGET_KEY = "x-budget"
 IDEMPOTENCY_KEY = "x-idempotency-key"
@@ -146,6 +147,12 @@ def read_budget(metadata: Any) -> Limits | None:
         )
         limits.spent = Cost(*(amount or 0.0 for amount in spent))
     return limits
+
+
+def scope_of(metadata: Any, most: AnyLimits, tenant: str | None) -> Scope:
+    """For a relayed call: the caller's budget within `most`, from now. Raises MalformedBudget."""
+    limits = clamped(read_budget(metadata), most)
+    return Scope(UNLIMITED.narrowed(limits, CLOCK.get()()), tenant)
 
 
 def clamped(sent: Limits | None, own: AnyLimits) -> AnyLimits:

@@ -142,10 +142,6 @@ class ModelAttempt:
             limit = self._idle
         return math.inf if limit is None else limit - self._silence
 
-    def time_left(self) -> float:
-        """Until the attempt's deadline, which observe mode does not keep."""
-        return self.remote.attempt.remaining if self.remote.enforcing else math.inf
-
     def waited(self) -> None:
         """Only the wait for the peer is silence, and not the time that a slow caller takes."""
         self._silence += self._clock() - self._listening

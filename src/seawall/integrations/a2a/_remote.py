@@ -372,7 +372,7 @@ class RemoteTask:
             spoke, wanted = self._built.has_status_message, self._request.configuration
             no_history = wanted.HasField("history_length") and not wanted.history_length
             last_word = spoke and not no_history and not event.HasField("task")
-            left = self.attempt.remaining if self.remote.enforcing else math.inf
+            left = self.remote.time_left()
             tracker.review(
                 spoke or self._built.has_artifacts, last_word, self.attempt.started, left
             )

@@ -26,7 +26,7 @@ def _broken(error: Exception) -> Failure:
 
 def too_late(model: ModelAttempt) -> Failure:
     """For a wait that has run out: it was the deadline's, or else the peer's silence."""
-    return model.silence() if model.time_left() > 0 else model.remote.attempt.timed_out()
+    return model.silence() if model.remote.time_left() > 0 else model.remote.attempt.timed_out()
 
 
 class _Reader:
@@ -62,7 +62,7 @@ class AsyncReader(_Reader):
         if self._attempt.finished:
             return model.broke(unread())
         # While it is holding, the engine keeps the deadline.
-        seconds = min(model.patience(), math.inf if model.holding else model.time_left())
+        seconds = min(model.patience(), math.inf if model.holding else model.remote.time_left())
         self._reading = True
         try:
             if seconds <= 0:

@@ -109,11 +109,11 @@ class _SyncSend(_Send):
         model, request, way = self._begin()
         timeouts = request.extensions["timeout"]
         theirs = timeouts.get("read")
-        limit_timeouts(request, min(model.patience(), model.time_left()))
+        limit_timeouts(request, min(model.patience(), model.remote.time_left()))
         try:
             response = _send(way, request)
         except Exception as error:
-            late = min(model.patience(), model.time_left()) <= 0
+            late = min(model.patience(), model.remote.time_left()) <= 0
             raise (too_late(model) if late else failure_of_send(error)) from None
         timeouts["read"] = theirs  # httpx looks again when it reads the body.
         reader = as_stream(SyncReader, request)(model, response, library_of(type(request)))
