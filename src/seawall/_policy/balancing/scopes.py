@@ -10,7 +10,7 @@ or rest is used, marked `only`, and is handed to that scope when someone else ca
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from itertools import takewhile
+from itertools import islice, takewhile
 
 from seawall._config.dependency import DependencySettings
 from seawall._policy.balancing.changes import Change
@@ -28,6 +28,9 @@ _MODEL_PROTOCOLS = ("openai", "anthropic", "gemini")
 #: Failures of others that make it everyone's trouble. One could be chance, which a hostile tenant
 #: would only have to wait for.
 _WITNESSES = 2
+#: How many endings are kept to tell whose the failures are. A breaker that tenants share keeps at
+#: least its window, since it may trip on the oldest failure there.
+_EVIDENCE = 32
 _IN_A_ROW = (Rule.FAILURES, Rule.GATEWAY_FAILURES, Rule.LOCAL_FAILURES)
 _TENANT, _SKILL = range(2)
 _PROBE_GUESS = 1.0
@@ -139,13 +142,16 @@ class Scopes:
             peer.throttles.unsettled = True
             for scope in own.with_wider():
                 peer.throttles.breaker_of(scope, now)
-        _note(peer.throttles.endings, own, is_bad)
+        shared = max(_EVIDENCE, rules.window)
+        _note(peer.throttles.endings, own, is_bad, shared)
         for scope, breaker in list(peer.throttles.breakers_of(own)):
             if breaker.state is not CLOSED or _is_before(holder.started, breaker):
                 continue
             breaker.configure(rules, None)
             trip = breaker.count(fault, latency)
-            if not _note(breaker.endings, own, is_bad):
+            if not _note(
+                breaker.endings, own, is_bad, shared if scope.tenant is None else _EVIDENCE
+            ):
                 # One that has closed is kept to tell which results are from before that.
                 if not _is_before(next(iter(peer.running.values()), now), breaker):
                     peer.throttles.breakers.pop(*scope)
@@ -219,22 +225,27 @@ class Scopes:
         rules = self.settings.breaker
         assert rules is not None
         in_a_row = trip.rule in _IN_A_ROW
-        recent = list(endings)[: -rules.window - 1 : -1]
-        if in_a_row:
-            recent = list(takewhile(lambda ending: ending[1], reversed(endings)))
+        newest = reversed(endings)
+        recent = Counter(
+            takewhile(lambda ending: ending[1], newest)
+            if in_a_row
+            else islice(newest, rules.window)
+        )
         witnesses = max(1, min(_WITNESSES, rules.failures // 2))
         parts = list(scope)
         for side in (_TENANT, _SKILL):
-            failures = Counter(own[side] for own, is_bad in recent if is_bad)
+            failures: Counter[str | None] = Counter()
+            for (own, is_bad), count in recent.items():
+                if is_bad:
+                    failures[own[side]] += count
             if parts[side] is not None or not failures:
                 continue
             most = failures.most_common(1)[0][0]
-            others = [
-                is_bad
-                for own, is_bad in recent
-                if own[side] != most and (in_a_row or not _is_cut_off(peer, own))
-            ]
-            if sum(others) < max(witnesses, len(others) * rules.failure_rate / 2):
+            others: Counter[bool] = Counter()
+            for (own, is_bad), count in recent.items():
+                if own[side] != most and (in_a_row or not _is_cut_off(peer, own)):
+                    others[is_bad] += count
+            if others[True] < max(witnesses, others.total() * rules.failure_rate / 2):
                 parts[side] = most
         return BlameScope(*parts)
 
@@ -347,11 +358,13 @@ def refusal_at(
     return refusal(Fault.OPEN, cause, wait, tenant_only=scope.tenant is not None, limit=limit)
 
 
-def _note(endings: Endings, own: BlameScope, is_bad: bool) -> bool:
-    """Returns whether any of the endings is bad. If none is, none is kept."""
-    endings.append((own, is_bad))
-    if not any(bad for _, bad in endings):
-        endings.clear()
+def _note(endings: Endings, own: BlameScope, is_bad: bool, most: int) -> bool:
+    """Returns whether any of the last `most` endings is bad. If none is, none is kept."""
+    if is_bad or endings:
+        endings.append((own, is_bad))
+    while len(endings) > most:
+        if endings.popleft()[1] and not any(bad for _, bad in endings):
+            endings.clear()
     return bool(endings)
 
 

@@ -12,8 +12,6 @@ FIRST_REST = 1.0
 LONGEST_DEFAULT_REST = 30.0
 #: For one peer's rests, and again for its breakers. An entry weighs more for long names.
 MAX_SCOPES = 10_000
-#: How many endings are kept to tell whose the failures are.
-EVIDENCE = 32
 #: What nobody has added to for this long, and holds nobody back, is forgotten.
 _IDLE = 600.0
 #: Recent calls, oldest first, and whether each failed or was slow.
@@ -43,7 +41,7 @@ class Throttle:
 class ScopedBreaker(Breaker):
     def __init__(self) -> None:
         super().__init__()
-        self.endings: Endings = deque(maxlen=EVIDENCE)
+        self.endings: Endings = deque()
         self.heard_at = -math.inf
 
 
@@ -56,7 +54,7 @@ class Throttles:
         #: Only for scopes that have failed lately.
         self.breakers: FairMap[str | None, ScopedBreaker] = FairMap(MAX_SCOPES)
         #: The evidence behind the peer's own breaker. Empty while none of it is bad.
-        self.endings: Endings = deque(maxlen=EVIDENCE)
+        self.endings: Endings = deque()
         #: False while there is nothing to look up, which is nearly always.
         self.unsettled = False
         self._sweep_at = -math.inf

@@ -1,0 +1,30 @@
+"""Whose breaker opens when it is the share of failures that trips one, and not a run of them."""
+
+import pytest
+
+from tests.engine.helpers import fail, ok, wall_with
+from tests.engine.test_scopes import MODELS, breaker, call, calls
+
+pytestmark = pytest.mark.virtual
+
+
+async def play(wall, script, skill=None):
+    """One call for each letter, which names its tenant. Those in capitals fail."""
+    for letter in script:
+        await call(wall, letter.lower(), fail if letter.isupper() else ok, skill)
+
+
+@pytest.mark.parametrize("window", [20, 200])
+@pytest.mark.parametrize("model", [None, "large"])
+async def test_a_tenants_failures_stay_its_own_for_as_long_as_the_window_holds_them(window, model):
+    wall = wall_with(breaker={"window": window}, retry=False, **MODELS if model else {})
+    await play(wall, "b" * window, model and "small")
+    await play(wall, "B" + "b" * 20 + "AAAAa" * (window // 8 + 1), model)
+    assert await calls(wall, "b" * window, skill=model) == ["ok"] * window
+    assert await call(wall, "a", skill=model) == "circuit_open"
+
+
+async def test_a_low_failure_rate_that_all_tenants_share_opens_it_for_all():
+    wall = wall_with(breaker={"window": 400, "failure_rate": "2%"})
+    await play(wall, "".join("xy" * 24 + "z" + tenant for tenant in "ABCDEFGH"))
+    assert breaker(wall) == "open"
