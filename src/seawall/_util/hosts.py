@@ -14,7 +14,7 @@ class KnownHosts:
 
     def __init__(self, names: Iterable[str]) -> None:
         listed = (urlsplit(name).netloc or name for name in ("localhost", *names))
-        self._patterns = [re.sub(r":\d+$", "", name.lower()) for name in listed]
+        self._patterns = [re.sub(r":\d+$", "", name.lower()).rstrip(".") for name in listed]
 
     def knows(self, host: str) -> bool:
         """A web page can point its own name at a server (DNS rebinding), but not an address."""
