@@ -10,6 +10,7 @@ import pytest
 
 import seawall
 from seawall._engine.api import Dependency, Options
+from seawall._policy.blame_scope import BlameScope
 from seawall._policy.limits.limit import Limit
 from tests.engine.helpers import Backend, assert_quiet, clock, fail, hang, ok, start, wall_with
 from tests.engine.test_rates import call
@@ -115,6 +116,20 @@ async def test_a_waiter_that_another_limit_now_holds_does_not_speak_for_its_grou
     GroupingGate(wall, a=2, b=2)
     Gate(wall, a=9)
     assert await asyncio.gather(*(started_after(wall, tenant) for tenant in "ab")) == [9, 2]
+
+
+@pytest.mark.parametrize("why", ["pinned", "resting"])
+async def test_a_waiter_that_the_free_peer_does_not_suit_does_not_hold_up_its_group(why):
+    wall = wall_with(peers=PEERS, slots=1)
+    dep = wall._runtime.dep("d")
+    on_a, router = Dependency(dep, Options(peer=A)), dep.admission.router
+    await start(on_a.call(hang))
+    GroupingGate(wall, a=2, b=2)
+    if why == "resting":
+        router.scopes.rest(router.peers.by_url[B], BlameScope("a"), 30, clock())
+    with wall.tenant("a"):
+        await start((on_a if why == "pinned" else wall["d"]).attempt(ok))
+    assert await started_after(wall, "b") == 2
 
 
 @pytest.mark.parametrize("is_held", [False, True], ids=["for a slot", "for a shared limit"])

@@ -210,10 +210,18 @@ class Line(Slots):
                         soonest, first = now + wait, waiter
                     break
                 self.parking.unpark(self.line.waiters[waiter].key)
-                # One that a limit of its own now holds says nothing of the rest of the group.
-                if limit is None or limit.shared:
+                # One that is held for a reason of its own says nothing of the rest of the group.
+                if limit.shared if limit else not self._is_passed_by(waiter.call, now):
                     break
         return soonest, first
+
+    def _is_passed_by(self, call: Caller, now: float) -> bool:
+        """Whether others may have a slot that this call cannot."""
+        router = self.router
+        peers = router.peers if call.pin is None else (call.pin,)
+        free = (peer for peer in peers if len(peer.running) < peer.limit)
+        suits = any(router.available(peer, call.tenant, now, call.skill) for peer in free)
+        return not suits and router.has_room(now)
 
     def _serve_newest(self, now: float) -> bool:
         """Under overload, pass the turn to a waiter that can still finish."""
