@@ -34,6 +34,15 @@ async def test_failures_in_a_row_are_held_and_announced_once(nested):
     assert (await from_model(wall, ok), events) == ("quarantined", ["held"])
 
 
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_success_starts_the_count_again(nested):
+    wall = wall_with(loop_guard=GUARD, breaker=False)
+    works = (wall["d"].call, ok) if nested else (ok,)
+    for _ in range(4):
+        assert await from_model(wall, fail, ValueError) == "failed"
+        assert await from_model(wall, *works) == "ok"
+
+
 async def test_failures_far_apart_are_no_loop():
     wall = wall_with(loop_guard=GUARD, breaker=False)
     for _ in range(3):

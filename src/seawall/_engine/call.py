@@ -321,15 +321,15 @@ class Attempt(Lease, TaskAlarm):
                 return
             if late:
                 dep.count_observed(Status.TIMEOUT)
-            if call.input_guard is not None:
-                call.input_guard.succeeded(self)
         elif not dep.admission.finish(self, now, partial(self._record, failure)):
             return
-        else:
-            if call.input_guard is not None:
+        elif failure is not None and failure.fault is Fault.THROTTLED:
+            dep.extension(Pacing).fit()
+        if call.input_guard is not None:
+            if failure is None:
+                call.input_guard.succeeded(self)
+            else:
                 call.input_guard.announce(call)
-            if failure is not None and failure.fault is Fault.THROTTLED:
-                dep.extension(Pacing).fit()
         if self.nested is not None:
             self.nested.clear()
         for hook in dep.hooks.attempt_ended:
