@@ -3,6 +3,7 @@
 import asyncio
 import json
 import sqlite3
+import ssl
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -17,10 +18,10 @@ import pytest
 import requests
 from google import genai
 from google.api_core import exceptions as google_errors
-from pydantic_ai.exceptions import ModelHTTPError, ModelRetry
+from pydantic_ai.exceptions import ModelAPIError, ModelHTTPError, ModelRetry
 
 from seawall import Seawall
-from seawall._policy.exceptions import failure_of, failure_of_send
+from seawall._policy.exceptions import failure_of, failure_of_send, is_named
 from seawall._policy.faults import Fault
 from tests.integrations.http.test_client import TLS
 from tests.support.backend import closed_port
@@ -207,3 +208,53 @@ def test_a_bad_statement_does_not_open_the_breaker(statement, values, breaker):
         for _ in range(6):
             assert not wall["db"].attempt_sync(db.execute, statement, values).ok
         assert wall.status()["db"].breaker == breaker
+
+
+def caused(error, cause):
+    error.__cause__ = cause
+    return error
+
+
+def raised(error):
+    try:
+        raise error
+    except Exception:
+        return error
+
+
+def an_error(name="AppError", **members):
+    return type(name, (Exception,), members)()
+
+
+@pytest.mark.parametrize(
+    ("error", "fault"),
+    [
+        (ExceptionGroup("", [ConnectionError()]), Fault.TRANSIENT),
+        (ExceptionGroup("", [ConnectionRefusedError(), ValueError()]), Fault.CRASHED),
+        (type("MyRetry", (ModelRetry,), {})("again"), Fault.TOOL_ERROR),
+        (raised(ssl.SSLError("after the handshake")), Fault.CRASHED),
+        (an_error(sqlstate="23505"), Fault.CALLER),
+        (an_error(sqlstate="57P01"), Fault.CRASHED),
+        (an_error("DataError"), Fault.CRASHED),
+        (an_error(status=503, headers={"a": "b"}), Fault.GATEWAY),
+        (an_error(status_code=408), Fault.TRANSIENT),
+        (an_error(status_code=1006), Fault.CRASHED),
+        (aiohttp.ClientResponseError(None, (), status=404), Fault.CALLER),
+        (caused(ModelAPIError("m", ""), httpx.ConnectError("")), Fault.NOT_SENT),
+        (caused(ModelAPIError("m", ""), httpx.ReadError("")), Fault.TRANSIENT),
+        (caused(ModelAPIError("m", ""), an_error(status_code=429)), Fault.THROTTLED),
+        (caused(ValueError(), httpx.ConnectError("")), Fault.CRASHED),
+        (httpx.TooManyRedirects(""), Fault.CRASHED),
+    ],
+    ids=lambda value: getattr(value, "name", type(value).__name__),
+)
+def test_an_error_is_judged_by_what_it_wraps_or_carries_and_not_by_a_likeness(error, fault):
+    assert failure_of(error).fault is fault
+
+
+@pytest.mark.parametrize(
+    "name", ["ValueError", "json.JSONDecodeError", "json.decoder.JSONDecodeError"]
+)
+def test_a_type_to_ignore_may_be_named_by_a_base_its_package_or_its_module(name):
+    assert is_named(json.JSONDecodeError("", "", 0), (name,))
+    assert not is_named(KeyError(), (name,))

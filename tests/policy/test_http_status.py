@@ -19,6 +19,8 @@ from seawall._policy.retry_after import parse_retry_after
         (500, {"retry-after": "2"}, 2, False, True),
         (429, {"retry-after-ms": "1500", "retry-after": "2"}, 1.5, False, True),
         (429, {"retry-after-ms": "soon", "retry-after": "2"}, 2, False, True),
+        (429, {"retry-after": "-1"}, None, False, True),
+        (429, {"retry-after": "inf"}, None, False, True),
         (429, {"retry-after-ms": "-1"}, None, False, True),
         (429, {"retry-after-ms": "1 Jan 2999 00:00:00 GMT"}, None, False, True),
         (500, {"x-should-retry": "False"}, None, False, False),
