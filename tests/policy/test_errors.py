@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from seawall import Busy, DeadlineExceeded, Executed, Status
+from seawall import Busy, DeadlineExceeded, Executed, RateLimited, Status
 from seawall._policy.errors import error_of
 
 #: A `DeadlineExceeded`, as the release with store format 1 pickled it.
@@ -53,3 +53,13 @@ def test_an_error_and_its_outcome_are_freed_without_the_collector():
     assert outcome.error.outcome is outcome
     del error, outcome
     assert alive() is None
+
+
+def test_the_text_says_when_to_come_back_and_an_error_made_from_text_has_its_types_status(error):
+    assert str(error).endswith("x=1 (executed: no, retry after 40 ms)")
+    assert DeadlineExceeded("late").outcome.status == "timeout"
+
+
+@pytest.mark.parametrize(("given", "seconds"), [(-3, 0), ("2", 2), ("soon", None)])
+def test_whatever_a_peer_gave_as_its_retry_after_it_stays_a_rate_limit(given, seconds):
+    assert RateLimited(retry_after=given).retry_after == seconds

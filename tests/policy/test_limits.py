@@ -1,6 +1,10 @@
 """The arithmetic of limits, where a whole call would not show a small error."""
 
+from collections import OrderedDict
+from dataclasses import make_dataclass
+
 import pytest
+from google.protobuf.wrappers_pb2 import StringValue
 
 from seawall._policy.limits.kept_results import size_of
 from seawall._policy.limits.pool_quota import PoolQuota
@@ -38,3 +42,27 @@ def test_under_overload_a_waiter_needs_both_patience_and_time_left(waited, left,
 def test_a_part_that_a_result_holds_twice_counts_once_and_hides_nothing():
     shared = "a" * 10_000
     assert 30_000 < size_of([[shared, shared, "b" * 20_000]], enough=10**6) < 31_000
+
+
+Box = make_dataclass("Box", ["item"], slots=True)
+
+
+class Reply:
+    def __init__(self, item):
+        self.item = item
+
+
+@pytest.mark.parametrize(
+    ("wrap", "counts"),
+    [
+        (lambda text: OrderedDict(a=text), True),
+        (lambda text: Box(Box(text)), True),
+        (lambda text: StringValue(value=text), True),
+        (Reply, True),
+        (lambda text: Reply(Reply(text)), False),
+        (lambda text: type("Kind", (), {"text": text}), False),
+    ],
+    ids=["mapping", "dataclass", "protobuf", "object", "an object's client", "class"],
+)
+def test_a_result_counts_with_its_data_and_not_with_what_the_program_shares(wrap, counts):
+    assert (size_of([wrap("a" * 50_000)], enough=10**6) > 50_000) is counts
