@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 
-from seawall import Busy, DeadlineExceeded, Executed, RateLimited, Status
+from seawall import Busy, DeadlineExceeded, Executed, Outcome, RateLimited, Status
 from seawall._policy.errors import error_of
 
 #: A `DeadlineExceeded`, as the release with store format 1 pickled it.
@@ -63,3 +63,27 @@ def test_the_text_says_when_to_come_back_and_an_error_made_from_text_has_its_typ
 @pytest.mark.parametrize(("given", "seconds"), [(-3, 0), ("2", 2), ("soon", None)])
 def test_whatever_a_peer_gave_as_its_retry_after_it_stays_a_rate_limit(given, seconds):
     assert RateLimited(retry_after=given).retry_after == seconds
+
+
+@pytest.mark.parametrize(
+    ("status", "executed", "idempotent", "wait", "says"),
+    [
+        (Status.BUSY, Executed.NO, False, 1500, {"Nothing ran", "Try again in about 2 s"}),
+        (Status.THROTTLED, Executed.UNKNOWN, True, 1500, {"Try again in about 2 s"}),
+        (Status.THROTTLED, Executed.UNKNOWN, False, None, {"Do not repeat it"}),
+        (Status.QUARANTINED, Executed.NO, False, 1500, {"Nothing ran"}),
+    ],
+)
+def test_a_model_is_told_to_try_again_only_where_that_is_safe(
+    status, executed, idempotent, wait, says
+):
+    fields = {"status": status, "executed": executed, "idempotent": idempotent}
+    account = Outcome(dependency="d", tool="t", retry_after_ms=1500, **fields).for_model()
+    phrases = ("Nothing ran", "Try again in about 2 s", "Do not repeat it")
+    assert {phrase for phrase in phrases if phrase in account["detail"]} == says
+    assert account["retry_after_ms"] == wait
+
+
+def test_a_model_is_not_warned_off_a_task_that_only_waits_for_input():
+    waiting = Outcome(status=Status.INTERRUPTED, dependency="d", tool="t", executed=Executed.YES)
+    assert "Supply what it asked for" in waiting.for_model()["detail"]

@@ -5,8 +5,11 @@ import random
 import time
 import unicodedata
 from dataclasses import dataclass
+from enum import Enum
+from types import MappingProxyType
 
 import pytest
+from pydantic import BaseModel, SecretStr
 
 from seawall._policy.fingerprint import fingerprint
 
@@ -73,3 +76,41 @@ def test_a_very_large_input_costs_far_less_than_a_walk_through_it():
         return time.thread_time() - before
 
     assert 4 * min(cost() for _ in range(3)) < cost(bounded=False)
+
+
+@pytest.mark.parametrize(
+    ("make", "most"),
+    [
+        (lambda size: "a" * size, 1_000_000),
+        (lambda size: "é" * size, 125_000),
+        (lambda size: [None] * size, 10_000),
+        (lambda size: dict.fromkeys(range(size)), 5_000),
+        (lambda size: "\ufdfa" * size, 6_944),
+    ],
+    ids=["ASCII", "other text", "list", "mapping", "text that grows"],
+)
+def test_the_size_from_which_an_input_is_very_large_never_changes(make, most):
+    for size, is_walked in ((most, True), (most + 1, False)):
+        assert (fingerprint(make(size)) == fingerprint(make(size), bounded=False)) is is_walked
+
+
+class Cabin(Enum):
+    FIRST = "first"
+
+
+class Login(BaseModel):
+    cabin: Cabin
+    password: SecretStr
+
+
+@pytest.mark.parametrize("padding", ["", "a" * 2_000_000], ids=["small", "very large"])
+def test_models_enums_and_secrets_go_by_what_they_hold(padding):
+    plain = {"cabin": "first", "password": "one"}
+    forms = [plain, MappingProxyType(plain), Login(**plain), Login(cabin="first", password="two")]
+    marks = [fingerprint([form, padding]) for form in forms]
+    assert marks[0] == marks[1] == marks[2] != marks[3]
+
+
+def test_order_matters_in_a_list_and_not_in_a_set():
+    assert fingerprint({0, 8}) == fingerprint({8, 0})
+    assert fingerprint([0, 8]) != fingerprint([8, 0])

@@ -6,10 +6,13 @@ from dataclasses import make_dataclass
 import pytest
 from google.protobuf.wrappers_pb2 import StringValue
 
+from seawall._policy.limits.bulkhead import time_to_a_slot
 from seawall._policy.limits.kept_results import size_of
+from seawall._policy.limits.key_table import KeyTable, UsedKey
 from seawall._policy.limits.pool_quota import PoolQuota
 from seawall._policy.limits.shedding import Shedding
 from seawall._policy.limits.spend import TokenQuota
+from seawall._policy.outcome import Executed, Status
 from seawall._policy.rate_headers import Quota
 
 
@@ -66,3 +69,50 @@ class Reply:
 )
 def test_a_result_counts_with_its_data_and_not_with_what_the_program_shares(wrap, counts):
     assert (size_of([wrap("a" * 50_000)], enough=10**6) > 50_000) is counts
+
+
+def test_a_pools_quota_follows_its_peers_as_they_reset_and_leave():
+    pool = PoolQuota()
+    pool.told("a", Quota(9, 60, 20), 0)
+    pool.told("a", Quota(0, 10, 20), 50)
+    pool.told("b", Quota(30, 30), 50)
+    assert pool.total("ab", 50) == Quota(30, 30, None)
+    assert pool.total("a", 65) == Quota(20, 60, 20)
+    assert pool.total("ab", 65) is None
+
+
+def test_newest_first_lasts_for_a_few_times_what_the_lost_calls_did():
+    shedding = Shedding()
+    shedding.lost(10, now=0)
+    shedding.lost(0.1, now=1)
+    assert 30 < shedding.until < 60
+    shedding.lost(0.1, now=100)
+    assert shedding.until < 101
+
+
+def test_while_callers_cancel_a_long_budget_shows_no_patience():
+    shedding = Shedding()
+    shedding.lost(10, now=0, cancelled=True)
+    assert [shedding.can_wait(waited, 300, latency=1, now=1) for waited in (1, 30)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("oldest", "ahead", "seconds"), [(1, 0, 9), (9.9, 0, 2.5), (1, 4, 19), (60, 0, 60), (60, 2, 90)]
+)
+def test_when_a_busy_caller_is_told_to_come_back(oldest, ahead, seconds):
+    assert time_to_a_slot(10, oldest, ahead, slots=4) == seconds
+
+
+@pytest.mark.parametrize(("tenant", "limit", "room_at"), [(None, 2, 12), ("a", 5, 11)])
+def test_a_key_table_that_is_full_says_when_it_has_room_and_has_it_then(tenant, limit, room_at):
+    table = KeyTable()
+    for number in range(4):
+        assert table.reserve(tenant, 99)
+        table.add(UsedKey(tenant, str(number), None, 13 - number, Status.OK, Executed.YES, None))
+    assert (table.next_expiry, table.room_at(tenant, limit)) == (10, room_at)
+    table.expire(room_at - 0.5)
+    assert not table.reserve(tenant, limit)
+    table.expire(room_at)
+    assert table.reserve(tenant, limit)
+    table.expire(13)
+    assert (table.next_expiry, table._own) == (None, {})

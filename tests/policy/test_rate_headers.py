@@ -1,3 +1,4 @@
+import time
 from datetime import UTC, datetime
 
 import pytest
@@ -46,3 +47,18 @@ def test_nonsense_says_nothing(bad):
     assert quota_in(family("x-ratelimit-{}", 9, bad[:9] + "x", 5), NOW) is None
     assert quota_in(family("x-ratelimit-{}", 9, -1, 5), NOW) is None
     assert quota_in({"ratelimit": f'"a";r={bad};t={bad}'}, NOW) is None
+
+
+@pytest.mark.parametrize("reset", ["0s", "", "soon", EPOCH - 5, "90d"])
+def test_a_reset_that_is_past_unreadable_or_months_away_says_nothing(reset):
+    assert quota_in(family("x-ratelimit-{}", 9, 3, reset), NOW) is None
+
+
+def test_a_moment_is_read_against_the_clock():
+    quota = quota_in(family("x-ratelimit-{}", 9, 3, int(time.time()) + 86400))
+    assert 80_000 < quota.reset <= 86400
+
+
+@pytest.mark.parametrize("headers", [{}, {"ratelimit": "remaining=5, reset=5" + " " * 600}])
+def test_a_missing_or_overlong_field_says_nothing(headers):
+    assert quota_in(headers) is None

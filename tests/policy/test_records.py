@@ -2,8 +2,9 @@
 
 import pytest
 
-from seawall._policy.counters import BUCKETS, Histogram
+from seawall._policy.counters import BUCKETS, Counters, Histogram
 from seawall._policy.faults import Failure, Fault
+from seawall._policy.limits.limit import LOW
 from seawall._policy.streaks import Streaks
 
 
@@ -75,3 +76,35 @@ def test_a_peer_that_answers_with_errors_is_not_silent():
     for fault in (Fault.TIMEOUT, Fault.CALLER, Fault.GATEWAY, Fault.TIMEOUT):
         streaks.call_failed(Failure(fault), 0, now=0)
     assert (streaks.is_silent(0), streaks.faults) == (False, ("timeout", "gateway", "timeout"))
+
+
+def test_a_histogram_that_nobody_reads_stays_small():
+    histogram = Histogram()
+    for _ in range(1000):
+        histogram.add(1)
+    assert (len(histogram.unsorted) < 100, sum(histogram.read()[0])) == (True, 1000)
+
+
+@pytest.mark.parametrize(
+    ("fault", "how", "has_tenant", "counts"),
+    [
+        (Fault.TRANSIENT, {}, True, ""),
+        (Fault.THROTTLED, {"tenant_only": True}, True, ""),
+        (Fault.BUSY, {"limit": "slots"}, True, "refused shed"),
+        (Fault.BUSY, {"tenant_only": True}, True, "refused capped excused apart"),
+        (Fault.BUDGET, {"tenant_only": True}, True, "refused capped"),
+        (Fault.OPEN, {"limit": "scoped_breaker"}, True, "refused apart"),
+        (Fault.OPEN, {"limit": "scoped_breaker", "tenant_only": True}, False, "refused apart"),
+        (Fault.THROTTLED, {"low_only": True}, True, "excused apart"),
+        (Fault.TIMEOUT, {"low_only": True}, True, ""),
+    ],
+)
+def test_which_failures_are_refusals_and_which_spend_no_error_budget(
+    fault, how, has_tenant, counts
+):
+    counters, failure = Counters(), Failure(fault)
+    vars(failure).update(how)
+    counters.failed(failure, LOW, has_tenant)
+    names = ("refused", "shed", "capped", "excused", "apart")
+    assert [name for name in names if getattr(counters, name)] == counts.split()
+    assert counters.served() == ("refused" not in counts)

@@ -1,12 +1,17 @@
 """Whether a call to a model goes, waits or is refused under `tokens` and `spend`."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from seawall._config.limits import TenantCap
+from seawall._config.spend import Price
 from seawall._policy.faults import Fault
 from seawall._policy.limits.spend import Account
 from seawall._policy.limits.window import Window
+from seawall._policy.prices import PriceList, usd_of
 from seawall._policy.purse import NOTHING, Cost
+from seawall._policy.usage import TOKEN_TYPES, UsageTable
 
 
 def account(tenant=None, **limits):
@@ -123,3 +128,23 @@ def test_a_budget_whose_rest_another_process_keeps_is_waited_for_only_briefly():
     settle(cost, 10)
     assert own.spent(cost, since=0, now=11) is own.spent(cost, since=19, now=20) is None
     assert own.spent(cost, since=0, now=20).fault is Fault.BUDGET
+
+
+def test_an_own_price_goes_by_the_exact_name_before_a_pattern_and_before_the_list():
+    cheap, dear = Price(input=1, output=1), Price(input=2, output=4, request=0.5)
+    prices = PriceList({"gpt-4*": cheap, "gpt-4o": dear}, None)
+    found = [prices.of(model, "openai", 0) for model in ("gpt-4o", "gpt-4.1", "nobody-knows")]
+    assert found == [[(0, dear)], [(0, cheap)], None]
+    assert usd_of(dear, given=1e6, made=1e6) == 6.5
+
+
+def test_usage_adds_up_by_model_and_a_tenants_models_are_bounded():
+    table, usage = UsageTable(), SimpleNamespace(**dict.fromkeys(TOKEN_TYPES, 1))
+    for model in [*range(12), 0]:
+        row = table.row("a", str(model), is_named=False)[1]
+        row.count(usage, None if model else 0.25, is_estimate=False)
+        row.first_token.add(3)
+    rows = {
+        row.model: (row.calls, row.unpriced, row.usd, row.first_token) for row in table.frozen()
+    }
+    assert (len(rows), rows["0"], rows["(other)"]) == (11, (2, 0, 0.5, 3), (2, 2, 0, 3))
