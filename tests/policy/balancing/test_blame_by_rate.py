@@ -28,3 +28,33 @@ async def test_a_low_failure_rate_that_all_tenants_share_opens_it_for_all():
     wall = wall_with(breaker={"window": 400, "failure_rate": "2%"})
     await play(wall, "".join("xy" * 24 + "z" + tenant for tenant in "ABCDEFGH"))
     assert breaker(wall) == "open"
+
+
+@pytest.mark.parametrize(
+    ("script", "whose"),
+    [
+        ("AAAAaAAAAaaaaaaaaaBA", "a"),
+        ("AAAAaAAAAaaaaaaaaaBB", "everyone's"),
+        ("AAAAaAAAAbbbbbbbbbBB", "a"),
+        ("AAAAaAAAbbbbbbbbbBBB", "everyone's"),
+    ],
+)
+async def test_it_is_everyones_once_two_calls_of_others_and_a_quarter_of_them_have_failed(
+    script, whose
+):
+    wall = wall_with()
+    await play(wall, "b" * 20 + script)
+    statuses = await calls(wall, "ca")
+    assert statuses == ["ok" if whose == "a" else "circuit_open", "circuit_open"]
+
+
+async def test_failures_that_have_left_the_window_are_no_witnesses():
+    wall = wall_with(breaker={"window": 10})
+    await play(wall, "BBCC" + "a" * 10 + "AAAAaA")
+    assert await calls(wall, "ca") == ["ok", "circuit_open"]
+
+
+async def test_the_failures_of_a_tenant_that_is_cut_off_are_no_witnesses_against_the_rest():
+    wall = wall_with()
+    await play(wall, "c" * 20 + "AAAAAc" + "BcBcBcBcBcB")
+    assert await calls(wall, "cba") == ["ok", "circuit_open", "circuit_open"]

@@ -187,6 +187,72 @@ async def test_under_random_faults_and_membership_slots_hold_and_the_books_agree
     assert not pool.router.probations.of
 
 
+def reload(pool, **settings):
+    pool.wall.reload({"dependency": {"d": pool.keys | settings}})
+
+
+async def eject_and_restore(pool, url):
+    """Returns for how long it was out."""
+    await play(pool, url, *[FAIL] * 5)
+    seconds = pool.told("breaker", "open")[-1].seconds
+    await asyncio.sleep(seconds)
+    await play(pool, url, 1)
+    assert pool.told("breaker", "closed")[-1].peer == url
+    return seconds
+
+
+@pytest.mark.parametrize(
+    ("settings", "times"),
+    [
+        ({"ejection": {"max_time": 50}}, [30, 50, 30, 50]),
+        ({"breaker": {"cooldown": 300}}, [300] * 4),
+    ],
+)
+async def test_a_reload_keeps_the_ejection_time_and_a_long_recovery_earns_no_credit(
+    settings, times
+):
+    pool, seen = Pool(), []
+    for pause in (0, 0, 3600, 0):
+        await asyncio.sleep(pause)
+        reload(pool, **settings)
+        seen.append(await eject_and_restore(pool, A))
+    assert seen == times
+
+
+@pytest.mark.parametrize(("between", "state"), [({}, "open"), ({"breaker": False}, "closed")])
+async def test_a_reload_remembers_a_peer_that_the_cap_kept_in(between, state):
+    pool = Pool(2, ejection={"max_share": 0})
+    await play(pool, A, *[FAIL] * 5)
+    reload(pool, **between)
+    reload(pool)
+    await play(pool, B, *[FAIL] * 5)
+    assert pool.breakers() == [state] * 2
+
+
+@pytest.mark.parametrize(
+    ("settings", "others", "spared"),
+    [
+        ({"ejection": {"success_rate": {"window": 8}, "enforce": {"success_rate": 0}}}, 0, 1),
+        ({"ejection": {"success_rate": {"window": 8}}}, 1, 0),
+        ({"ejection": {"success_rate": {"window": 8}}, "breaker": False}, 0, 0),
+        ({"ejection": {"success_rate": False}}, 0, 0),
+    ],
+    ids=["not enforced", "within the pool's scatter", "no breaker", "turned off"],
+)
+async def test_when_the_success_rate_rule_ejects_nobody(settings, others, spared):
+    pool = Pool(5, **settings)
+    for url, failures in zip(pool.urls[1:], (0, 0, 3 * others, 3 * others), strict=True):
+        await play(pool, url, *[FAIL] * failures, *[1] * (8 - failures))
+    await play(pool, A, *[1] * 5, *[FAIL] * 4)
+    assert (pool.peer(A).ejections, pool.peer(A).spared) == (0, spared)
+
+
+async def test_a_rule_that_needs_more_peers_leaves_the_others_in_force():
+    pool = Pool(ejection={"failure_rate_min_peers": 9}, routing={"doubt": {"in_a_row": 9}})
+    await play(pool, A, *[FAIL] * 5)
+    assert (pool.peer(A).breaker, pool.peer(A).doubt) == ("open", "5 failures in a row")
+
+
 def test_a_misspelt_rule_is_named():
     with pytest.raises(ConfigError, match=r"ejection\.enforce\.failure: .*'failures'"):
         Seawall({"defaults": {"ejection": {"enforce": {"failure": 0}}}})

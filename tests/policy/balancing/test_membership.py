@@ -110,3 +110,39 @@ async def test_hedges_are_paid_from_the_retry_budget():
     pool = Pool(hedge={"after": 0.1}, idempotent=True, retry={"budget": budget})
     await asyncio.gather(*(pool.call() for _ in range(10)))
     assert len(pool.sent) == 13
+
+
+async def test_an_ejected_peer_that_is_removed_and_added_again_starts_clean():
+    pool = Pool()
+    pool.does[A] = 100
+    running = asyncio.create_task(pool.call(A))
+    await asyncio.sleep(0.1)
+    pool.does[A] = Fault.TRANSIENT
+    await pool.pinned(A, 5)
+    pool.wall["d"].remove_peer(A)
+    pool.wall["d"].add_peer(A)
+    peer = pool.peer(A)
+    assert (peer.breaker, peer.doubt, peer.failure_rate, peer.in_flight) == ("closed", "", 0, 1)
+    await running
+
+
+async def test_the_last_peer_of_a_pool_is_on_no_probation_and_has_the_plain_breaker():
+    pool = Pool(2, ejection={"gateway_failures": 2})
+    await pool.pinned(B, 10)
+    pool.does[A] = Fault.TRANSIENT
+    await pool.pinned(A, 3)
+    pool.wall["d"].remove_peer(B)
+    assert (pool.peer(A).doubt, pool.peer(A).pool_latency) == ("", None)
+    for does in (1, *[Fault.GATEWAY] * 4):
+        pool.does[A] = does
+        await pool.call()
+    assert pool.breakers() == ["closed"]
+
+
+async def test_verifying_the_same_card_again_keeps_the_score():
+    pool = Pool(breaker=False)
+    pool.does[B] = Fault.TRANSIENT
+    for _ in range(3):
+        await pool.call(B)
+        pool.router.identify(pool.router.peers.by_url[B], "flaky", now())
+    assert pool.peer(B).doubt
