@@ -1,4 +1,6 @@
 import asyncio
+from contextlib import suppress
+from random import Random
 
 import pytest
 
@@ -220,3 +222,64 @@ async def test_a_task_that_a_branch_started_outlives_the_gather():
 
     await wall.gather({"branch": branch}, budget={"seconds": 1})
     assert await started[0] == "ok"
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_each_call_is_cut_on_time_while_others_come_and_go(seed):
+    wall, rng = wall_with(slots=500, breaker=False), Random(seed)
+
+    async def call():
+        await asyncio.sleep(rng.uniform(0, 30))
+        timeout, needs = rng.choice((0.3, 2, 9, 20)) * rng.uniform(1, 2), rng.uniform(0, 5)
+        before = clock()
+        await wall["d"].options(timeout=timeout).attempt(asyncio.sleep, needs)
+        assert clock() - before == pytest.approx(min(timeout, needs), abs=0.002)
+
+    await asyncio.gather(*(call() for _ in range(15 * (1 + seed**2))))
+
+
+@pytest.mark.parametrize("seconds", [0.1, 5])
+async def test_a_second_after_its_last_call_a_loop_has_no_timer(seconds):
+    await wall_with()["d"].call(asyncio.sleep, seconds)
+    await asyncio.sleep(1.1)
+    assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
+
+
+@pytest.mark.parametrize("after", [0.5, 2])
+async def test_closing_one_wall_leaves_the_deadlines_of_another(after):
+    (task,) = await start(wall_with(timeout=5)["d"].attempt(hang))
+    await asyncio.sleep(after)
+    await Seawall().aclose()
+    assert (await task).status == "timeout"
+
+
+async def test_a_call_whose_budget_ends_as_it_gets_its_slot_is_not_started():
+    wall, backend = wall_with(slots=1, wait=10), Backend()
+    await start(wall["d"].call(asyncio.sleep, 5.6995))
+    with wall.budget(seconds=6):
+        out = await wall["d"].attempt(backend)
+    assert (out.status, out.executed, backend.calls) == ("busy", "no", 0)
+    assert_quiet(wall)
+
+
+@pytest.mark.parametrize("way", ["call", "attempt"])
+async def test_an_exit_is_no_failure_and_gets_no_fallback(way):
+    class Exit(BaseException):
+        pass
+
+    wall = wall_with(idempotent=True, fallback=lambda _: "cached", breaker={"failures": 1})
+    with pytest.raises(Exit):
+        await getattr(wall["d"], way)(fail, Exit)
+    assert wall.status()["d"].breaker == "closed"
+    assert_quiet(wall)
+
+
+async def test_a_cancel_at_the_deadline_wins_though_the_function_swallows_it():
+    async def swallows():
+        with suppress(asyncio.CancelledError):
+            await hang()
+
+    with pytest.raises(TimeoutError) as raised:
+        async with asyncio.timeout(1):
+            await wall_with(timeout=1)["d"].attempt(swallows)
+    assert not isinstance(raised.value, seawall.SeawallError)

@@ -4,8 +4,9 @@ import pytest
 
 import seawall
 from seawall import Seawall
+from seawall._engine.api import Dependency, Options
 from seawall._policy.faults import Failure, Fault
-from tests.engine.helpers import fail, hang, wall_with
+from tests.engine.helpers import Backend, fail, hang, wall_with
 
 pytestmark = pytest.mark.virtual
 
@@ -138,3 +139,113 @@ async def test_a_fallback_peer_that_asks_for_input_is_heard():
     first = {"peers": [A], "retry": False, "fallback": "spare"}
     out = await Seawall({"dependency": {"d": first, "spare": {"peers": [B]}}})["d"].attempt(send)
     assert (out.status, out.value, out.peer) == ("interrupted", "task", B)
+
+
+def with_spare(spare=(), **settings):
+    own = {"idempotent": True, "retry": False, "fallback": "spare"} | settings
+    return Seawall({"dependency": {"d": own, "spare": dict(spare)}})
+
+
+@pytest.mark.parametrize(("seconds", "left"), [(None, 20), (10, 8.7)])
+async def test_it_has_its_own_timeout_within_the_callers_budget(seconds, left):
+    wall = with_spare({"timeout": 20})
+
+    async def work():
+        current = seawall.current()
+        return await hang() if current.dependency == "d" else current.remaining
+
+    with wall.budget(seconds=seconds):
+        out = await wall["d"].options(timeout=1).attempt(work)
+    assert (out.value, out.attempts) == (pytest.approx(left), 2)
+    assert wall.status()["d"].fallbacks == 1
+
+
+async def test_it_sends_the_same_key():
+    keys = []
+
+    async def work():
+        keys.append(seawall.current().key)
+        raise ValueError
+
+    await with_spare()["d"].attempt(work)
+    assert keys == [keys[0]] * 2
+
+
+async def test_a_write_is_not_repeated_because_its_fallback_is_idempotent():
+    wall = with_spare({"idempotent": True}, idempotent=False)
+    backend = Backend(seawall.Transient(executed="no"), ConnectionError)
+    out = await wall["d"].attempt(backend)
+    assert (out.status, out.executed, backend.calls) == ("failed", "unknown", 2)
+
+
+@pytest.mark.parametrize(
+    ("spare", "skills", "answer"),
+    [
+        pytest.param({}, ["search", "book"], "book", id="the one with its skill"),
+        pytest.param({}, ["search"], "search", id="the only one"),
+        pytest.param({}, ["search", "pay"], None, id="never a guess"),
+        pytest.param({"peers": [B]}, ["book"], "ok", id="with peers the same function"),
+    ],
+)
+async def test_which_function_stands_in(spare, skills, answer):
+    wall, events = with_spare(spare), []
+    wall.listen(lambda event: events.append(event.state))
+    for skill in skills:
+
+        async def tell(skill=skill):
+            return skill
+
+        tell.__qualname__ = skill
+        wall.guard("spare", skill=skill)(tell)
+    out = await wall["d"].options(skill="book").attempt(Backend(ValueError))
+    assert (out.value, "skipped" in events) == (answer, answer is None)
+
+
+async def test_the_tag_names_the_last_of_a_chain():
+    wall = with_spare({"fallback": cached})
+    out = await wall["d"].attempt(fail, ValueError)
+    assert out.fallback == seawall.Fallback("d", "spare.fallback", "failed")
+
+
+async def test_the_tag_reaches_every_call_around_it():
+    wall = wall_with(fallback=cached, idempotent=True)
+    out = await wall["top"].attempt(wall["middle"].call, wall["d"].call, fail, ValueError)
+    assert out.fallback.source == "d"
+
+
+async def test_work_that_a_peer_owns_has_no_fallback():
+    pinned = Dependency(with_spare(peers=[A])._runtime.dep("d"), Options(peer=A))
+    assert (await pinned.attempt(Backend(ValueError))).status == "failed"
+
+
+async def items(*_):
+    yield "item"
+
+
+@pytest.mark.parametrize("generator", [items, lambda *_: (yield)], ids=["async", "sync"])
+async def test_a_generator_does_not_stand_in_for_one_result(generator):
+    wall, events = wall_with(idempotent=True), []
+    wall.listen(lambda event: events.append(event.state))
+    out = await wall["d"].options(fallback=generator).attempt(fail, ValueError)
+    assert (out.status, events) == ("failed", ["skipped"])
+
+
+@pytest.mark.parametrize(("own", "answer"), [(None, None), (cached, "cached")])
+async def test_two_wrappers_try_each_fallback_once(own, answer):
+    broken = Backend(ValueError)
+    wall = wall_with(idempotent=True, fallback=broken)
+    out = await wall["d"].options(fallback=own).attempt(wall.guard("d")(fail), ValueError)
+    assert (out.value, broken.calls) == (answer, 1)
+
+
+@pytest.mark.parametrize(("delegates", "served"), [(False, True), (True, False)])
+async def test_it_serves_when_its_timeout_left_a_nested_call_no_time(delegates, served):
+    agent = {"delegation": delegates}
+    wall = Seawall({"dependency": {"d": {"timeout": 3, "idempotent": True}, "agent": agent}})
+
+    async def work():
+        await asyncio.sleep(0 if delegates else 2.9999)
+        await wall["agent"].call(cached)
+
+    with wall.budget(depth=0):
+        assert (await wall["d"].options(fallback=cached).attempt(work)).ok is served

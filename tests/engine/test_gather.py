@@ -1,5 +1,7 @@
 import asyncio
 import json
+from contextlib import suppress
+from functools import partial
 
 import pytest
 
@@ -141,3 +143,76 @@ async def test_a_list_of_branches_or_a_bare_budget_is_told_the_right_form():
         await Seawall().gather([asyncio.sleep])
     with pytest.raises(TypeError, match="give the budget as a dict"):
         await Seawall().gather({}, budget=5)
+
+
+@pytest.mark.parametrize(
+    ("fn", "status"), [(ok, "ok"), (Backend(ValueError), "degraded"), (fail, "partial")]
+)
+async def test_the_model_is_told_how_complete_the_answer_is(fn, status):
+    wall = Seawall({"dependency": {"a": {"idempotent": True, "fallback": ok}}})
+    told = (await wall.gather(branches(wall, **{"b" if fn is fail else "a": fn}))).for_model()
+    assert (told["status"], "do not make up" in told["detail"]) == (status, status != "ok")
+
+
+async def test_it_ends_before_the_timeout_of_the_call_that_it_is_in():
+    wall = Seawall({"dependency": {"d": {"timeout": 3}}})
+    gathered = await wall["d"].call(wall.gather, {"a": hang, "b": ok})
+    assert (gathered.values, gathered.missing["a"].status) == ({"b": "ok"}, "timeout")
+
+
+async def test_observe_mode_cuts_no_branch():
+    wall = Seawall({"mode": "observe"})
+    gathered = await wall.gather({"a": Backend(seconds=5)}, budget={"seconds": 1})
+    assert gathered.values == {"a": "ok"}
+
+
+async def test_a_call_that_its_budget_cuts_has_time_to_report_for_itself():
+    wall = Seawall()
+
+    async def branch():
+        out = await wall["a"].attempt(hang)
+        return await asyncio.sleep(0.01, out.status)
+
+    assert (await wall.gather({"a": branch}, budget={"seconds": 6})).values == {"a": "timeout"}
+
+
+async def test_a_branch_that_will_not_stop_can_make_no_call_after_the_budget():
+    wall, later = Seawall(), []
+
+    async def stubborn():
+        with suppress(asyncio.CancelledError):
+            await hang()
+        await asyncio.sleep(1)
+        later.append((await wall["a"].attempt(ok)).status)
+
+    before = clock()
+    await wall.gather({"a": stubborn}, budget={"seconds": 0.2})
+    assert clock() - before < 0.2
+    await asyncio.sleep(2)
+    assert later == ["budget_exhausted"]
+
+
+async def test_a_branch_that_fails_outside_any_wall_is_missing_with_its_error():
+    async def cancelled():
+        asyncio.current_task().cancel()
+        await hang()
+
+    wall, error = Seawall(), ValueError()
+    gathered = await wall.gather({"a": lambda: fail(error), "b": cancelled, "c": lambda: "plain"})
+    assert [out.status for out in gathered.outcomes.values()] == ["failed", "failed", "ok"]
+    assert (gathered.missing["a"].error, gathered.values) == (error, {"c": "plain"})
+
+
+async def test_an_interrupt_in_a_branch_passes_through():
+    interrupt = type("GraphBubbleUp", (Exception,), {"__module__": "langgraph.errors"})
+    wall = Seawall()
+    with pytest.raises(interrupt):
+        await wall.gather(branches(wall, a=Backend(interrupt), b=hang))
+    assert_quiet(wall)
+
+
+async def test_a_fallback_shows_in_the_fan_out_around_its_own():
+    wall = Seawall({"dependency": {"fx": {"idempotent": True, "fallback": ok}}})
+    inner = {"a": branches(wall, fx=fail), "b": branches(wall, hotels=ok)}
+    gathered = await wall.gather({name: partial(wall.gather, inner[name]) for name in inner})
+    assert list(gathered.degraded) == ["a"]

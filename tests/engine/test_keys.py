@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 
 import seawall
-from tests.engine.helpers import Backend, assert_quiet, hang, ok, start, until, wall_with
+from tests.engine.helpers import Backend, assert_quiet, clock, hang, ok, start, until, wall_with
 
 pytestmark = pytest.mark.virtual
 
@@ -146,3 +146,105 @@ async def test_the_arguments_of_a_partial_are_compared():
     await keyed.call(backend, 5)
     with pytest.raises(seawall.KeyConflict):
         await keyed.call(partial(backend, 6))
+
+
+async def test_arguments_that_differ_only_in_form_are_other_arguments():
+    keyed = wall_with()["d"].options(key="k")
+    await keyed.call(Backend(), "a b")
+    with pytest.raises(seawall.KeyConflict):
+        await keyed.call(Backend(), "a  b")
+
+
+async def test_a_duplicate_waits_no_longer_than_its_own_budget():
+    wall, backend = wall_with(), Backend(seconds=9)
+    keyed = wall["d"].options(key="k")
+    (first,) = await start(keyed.call(backend))
+    with wall.budget(seconds=1), pytest.raises(seawall.DeadlineExceeded):
+        await keyed.call(backend)
+    assert (first.done(), await first, backend.calls) == (False, "ok", 1)
+
+
+async def test_the_duplicates_that_wait_are_bounded_and_one_that_leaves_makes_room(monkeypatch):
+    monkeypatch.setattr("seawall._engine.keys.MAX_SHARERS", 2)
+    keyed, backend = wall_with()["d"].options(key="k"), Backend(seconds=1)
+    *_, leaves, over = await start(*(keyed.attempt(backend) for _ in range(4)))
+    assert over.result().status == "timeout"
+    leaves.cancel()
+    await asyncio.wait([leaves])
+    assert ((await keyed.attempt(backend)).ok, backend.calls) == (True, 1)
+
+
+@pytest.mark.parametrize(("seconds", "second"), [(None, "failed"), (0.5, "ok")])
+async def test_a_duplicate_shares_the_first_calls_failure_but_not_its_short_budget(seconds, second):
+    wall, backend = wall_with(idempotent=True), Backend(*[] if seconds else [ValueError], seconds=1)
+    keyed = wall["d"].options(key="k")
+
+    async def first():
+        with wall.budget(seconds=seconds):
+            await keyed.attempt(backend)
+
+    await start(first())
+    assert (await keyed.attempt(backend)).status == second
+
+
+async def test_a_call_that_asked_for_input_may_be_made_again_with_its_key():
+    interrupt = type("GraphBubbleUp", (Exception,), {"__module__": "langgraph.errors"})
+    keyed, backend = wall_with()["d"].options(key="k"), Backend(interrupt)
+    with pytest.raises(interrupt):
+        await keyed.call(backend)
+    assert await keyed.call(backend) == "ok"
+
+
+async def test_a_duplicate_gets_the_same_words_from_an_error_that_cannot_be_copied():
+    class Declined(Exception):
+        def __init__(self, card):
+            super().__init__(f"card {card} was declined")
+
+    keyed, backend = wall_with()["d"].options(key="k"), Backend(Declined(7))
+    errors = [str((await keyed.attempt(backend)).error) for _ in range(2)]
+    assert errors == ["card 7 was declined"] * 2
+
+
+async def test_a_stream_is_neither_shared_nor_run_again():
+    keyed, runs = wall_with()["d"].options(key="k"), []
+
+    async def items():
+        runs.append(1)
+        yield "item"
+
+    assert [item async for item in keyed.stream(items)] == ["item"]
+    with pytest.raises(seawall.SeawallError, match="was a stream"):
+        await anext(keyed.stream(items))
+    assert runs == [1]
+
+
+@pytest.mark.parametrize("option", [{"key": "k"}, {"resource": "r"}])
+async def test_a_name_that_an_outer_call_uses_on_another_dependency_is_another_name(option):
+    wall, backend = wall_with(), Backend(seconds=1)
+    inner = wall["d"].options(**option)
+    await start(inner.call(backend))
+    await wall["other"].options(**option).call(inner.call, backend)
+    assert backend.peak == 1
+
+
+@pytest.mark.parametrize(("seconds", "waited"), [(None, 5), (2, 1.8)])
+async def test_the_wait_for_a_resource_ends_with_the_timeout_or_the_budget(seconds, waited):
+    wall, events, began = wall_with(timeout=5), [], clock()
+    wall.listen(lambda event: events.append(event.status))
+    same = wall["d"].options(resource="r")
+    await start(same.options(timeout=99).call(hang))
+    with wall.budget(seconds=seconds):
+        out = await same.attempt(ok)
+    assert (out.status, out.executed, clock() - began) == ("busy", "no", pytest.approx(waited))
+    assert (wall.status()["d"].outcomes["busy"], "busy" in events) == (1, True)
+
+
+async def test_a_line_for_a_resource_that_never_empties_keeps_its_places():
+    same, backend = wall_with(queue=1)["d"].options(resource="r"), Backend(seconds=1)
+    running = await start(same.call(backend))
+    for _ in range(4):
+        waiting = await start(same.call(backend))
+        assert (await same.attempt(ok)).status == "busy"
+        await running[0]
+        running = waiting
+    assert await running[0] == "ok"

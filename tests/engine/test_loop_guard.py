@@ -67,3 +67,21 @@ async def test_a_repeated_crash_counts_once_against_the_peer_and_an_outage_each_
     for _ in range(2):
         await from_model(wall, fail, error)
     assert wall.status()["d"].breaker == breaker
+
+
+@pytest.mark.parametrize("error", [seawall.Permanent, TimeoutError])
+async def test_a_refusal_of_the_arguments_or_a_timeout_is_a_loop_too(error):
+    wall = wall_with(loop_guard=GUARD, breaker=False)
+    for _ in range(3):
+        await from_model(wall, fail, error)
+    assert await from_model(wall, ok) == "quarantined"
+
+
+async def test_a_call_that_no_model_made_is_neither_counted_nor_held():
+    wall = wall_with(loop_guard=GUARD, breaker=False, quarantine=True)
+    plain = wall["d"].options(skill="tool", input="the same")
+    for _ in range(3):
+        await plain.attempt(fail, seawall.Permanent)
+    for _ in range(3):
+        assert await from_model(wall, fail, seawall.Permanent) == "failed"
+    assert (await plain.attempt(ok)).ok

@@ -1,7 +1,9 @@
 import asyncio
 import pickle
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 import seawall
 from seawall import Seawall
@@ -147,3 +149,112 @@ async def test_a_nested_call_that_has_no_depth_left_gets_the_outer_no_fallback()
     with wall.budget(depth=0):
         out = await wall["outer"].options(fallback=ok).attempt(delegate)
     assert (out.status, out.fallback) == ("budget_exhausted", None)
+
+
+@pytest.mark.parametrize("inner", ["wrapped", "own key", "called", "other dependency"])
+async def test_only_a_second_wrapper_shares_the_key(inner):
+    wall = wall_with()
+
+    async def key():
+        return seawall.current().key
+
+    fn = {
+        "wrapped": wall.guard("d")(key),
+        "own key": wall.guard("d", key="own")(key),
+        "called": lambda: wall["d"].call(key),
+        "other dependency": wall.guard("other")(key),
+    }[inner]
+    assert (await wall["d"].options(key="k").call(fn) == "k") is (inner == "wrapped")
+
+
+@pytest.mark.parametrize("name", ["d", "other"])
+async def test_a_budget_inside_a_call_binds_the_calls_nested_in_it(name):
+    wall = wall_with()
+
+    async def outer():
+        with wall.budget(seconds=1):
+            return await wall[name].attempt(asyncio.sleep, 2)
+
+    assert (await wall["d"].call(outer)).status == "timeout"
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(True, False), (None, None)])
+async def test_a_nested_write_is_not_repeated_because_the_outer_call_may_be(outer, inner):
+    wall, write = wall_with(skill={"read": {"idempotent": True}}), Backend(ConnectionError)
+    nested = wall["d"].options(idempotent=inner).attempt
+    await wall["d"].options(skill="read", idempotent=outer).call(nested, write)
+    assert write.calls == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "wraps", "executed"),
+    [("d", True, "no"), ("d", False, "unknown"), ("other", True, "unknown")],
+)
+async def test_only_a_second_wrapper_passes_on_that_nothing_ran(name, wraps, executed):
+    wall = Seawall({"defaults": {"retry": False}})
+    inner = (wall.guard(name)(fail),) if wraps else (wall[name].call, fail)
+    out = await wall["d"].attempt(*inner, seawall.RateLimited(retry_after=7, executed="no"))
+    assert (out.status, out.executed, out.retry_after_ms) == ("throttled", executed, 7000)
+
+
+async def test_a_spent_budget_in_another_process_gets_the_call_no_fallback():
+    elsewhere, wall = wall_with(delegation=True), wall_with(idempotent=True, fallback=lambda _: 1)
+    with elsewhere.budget(depth=0):
+        spent = (await elsewhere["d"].attempt(ok)).error
+    late = (await elsewhere["d"].attempt(hang)).error
+    assert (await wall["d"].attempt(fail, spent)).error is spent
+    assert (await wall["d"].attempt(fail, late)).fallback
+
+
+async def test_an_interrupt_raised_from_a_nested_failure_gets_no_fallback():
+    interrupt = type("GraphBubbleUp", (Exception,), {"__module__": "langgraph.errors"})
+    wall = wall_with(idempotent=True, fallback=ok)
+
+    async def asks_a_person():
+        raise interrupt from (await wall["db"].attempt(fail)).error
+
+    with pytest.raises(interrupt):
+        await wall["d"].call(asks_a_person)
+
+
+async def test_two_wrappers_apply_one_contract_once_and_two_contracts_both():
+    doubled = Annotated[str, AfterValidator(lambda text: text * 2)]
+    wall = wall_with(output={"max_bytes": 100})
+    once = wall["d"].options(output=doubled)
+    assert await once.call(once.call, ok) == "okok"
+    assert await once.call(wall["d"].call, ok) == "okok"
+
+
+async def test_a_borrowed_slot_is_no_way_round_an_open_breaker():
+    wall = wall_with(breaker={"failures": 1})
+
+    async def outer():
+        return [(await wall["d"].attempt(fn)).status for fn in (fail, ok)]
+
+    assert await wall["d"].call(outer) == ["failed", "circuit_open"]
+
+
+async def test_a_call_that_outlasts_an_outage_can_lend_its_slot_again():
+    wall = wall_with(slots=2, queue=0, breaker={"failures": 1, "cooldown": 1})
+
+    async def outer():
+        await asyncio.sleep(5)
+        return await wall["d"].attempt(ok)
+
+    (nesting,) = await start(wall["d"].call(outer))
+    await wall["d"].attempt(fail)
+    await asyncio.sleep(2)
+    await wall["d"].call(ok)
+    await start(wall["d"].call(hang))
+    assert (await nesting).ok
+
+
+async def test_in_observe_mode_a_nested_call_borrows_too():
+    wall = wall_with(mode="observe", slots=1, rate="1/min")
+
+    async def in_flight():
+        return wall.status()["d"].in_flight
+
+    await wall["d"].call(ok)
+    assert await wall["d"].call(wall["d"].call, wall["d"].call, in_flight) == 1
+    assert_quiet(wall)

@@ -5,7 +5,7 @@ import pytest
 
 import seawall
 from seawall._policy.fingerprint import fingerprint
-from tests.engine.helpers import wall_with
+from tests.engine.helpers import hang, start, wall_with
 
 pytestmark = pytest.mark.virtual
 
@@ -151,3 +151,44 @@ async def test_the_failures_that_showed_an_outage_are_not_held_against_their_inp
         await wall["d"].attempt(service, f"poison {number}")
     await wall["d"].call(service, "good")
     assert (await alternate(wall, service, 2, "poison 0")).status == "failed"
+
+
+@pytest.mark.parametrize(("given", "status"), [({}, "failed"), ({"text": "x"}, "quarantined")])
+async def test_only_a_call_that_shows_an_input_can_be_held(given, status):
+    wall = wall_with(quarantine=True)
+
+    async def crashes(text=None):
+        raise ValueError
+
+    for number in range(4):
+        out = await wall["d"].attempt(crashes, **given)
+        await wall["d"].call(asyncio.sleep, 0, number)
+    assert out.status == status
+
+
+@pytest.mark.parametrize("named", [{"skill": "s"}, {"input": "the order"}])
+async def test_with_a_skill_or_an_input_a_hold_is_for_any_function(named):
+    wall, service = wall_with(quarantine=True), Service()
+    dependency = wall["d"].options(**named)
+    for number in range(3):
+        await dependency.attempt(service, "poison")
+        await wall["d"].call(service, f"good {number}")
+    assert (await dependency.attempt(lambda text: service(text), "poison")).status == "quarantined"
+
+
+async def test_an_input_that_failed_on_one_peer_goes_next_to_another_though_that_is_busier():
+    wall, service = wall_with(peers=PEERS[:1], quarantine=True), Service()
+    await start(*(wall["d"].call(hang) for _ in range(40)))
+    wall["d"].add_peer(PEERS[1])
+    tried = [(await wall["d"].attempt(service, "poison")).peer for _ in range(2)]
+    assert tried == [PEERS[1], PEERS[0]]
+
+
+async def test_listeners_are_told_whose_input_is_held_and_for_how_long():
+    wall, events = wall_with(quarantine={"hold": 90}), []
+    wall.listen(lambda event: event.kind == "quarantine" and events.append(event))
+    with wall.tenant("acme"):
+        out = await alternate(wall, Service(), 4)
+    (event,) = events
+    assert (event.state, event.tenant, event.seconds) == ("held", "acme", 90)
+    assert event.ref[:12] in out.reason

@@ -168,36 +168,6 @@ async def test_own_codes_reclassify_an_error():
     assert await wall["d"].call(Backend(Coded)) == "ok"
 
 
-@pytest.mark.parametrize(("idempotent", "took"), [(True, 3), (False, 50)])
-async def test_a_hedge_races_another_peer_and_the_loser_is_cancelled(idempotent, took):
-    wall = wall_with(idempotent=idempotent, peers=[A, B], hedge={"after": 2})
-    peers, before = [], clock()
-
-    async def first_is_slow():
-        peers.append(seawall.current().peer)
-        await asyncio.sleep(50 if len(peers) == 1 else 1)
-
-    await wall["d"].call(first_is_slow)
-    assert (clock() - before, len(set(peers))) == (took, 1 + idempotent)
-    await asyncio.sleep(0.01)
-    assert wall.status()["d"].in_flight == 0
-
-
-async def test_the_outcome_names_the_peer_that_won_the_race():
-    async def peer():
-        return await asyncio.sleep(3, seawall.current().peer)
-
-    out = await wall_with(idempotent=True, peers=[A, B], hedge={"after": 2})["d"].attempt(peer)
-    assert (out.attempts, out.peer) == (2, out.value)
-
-
-async def test_hedges_are_paid_from_the_retry_budget():
-    wall, backend = wall_with(idempotent=True, hedge={"after": 1}), Backend(seconds=5)
-    with wall.budget(retries=2):
-        await asyncio.gather(*(wall["d"].call(backend) for _ in range(10)))
-    assert (backend.calls, wall.status()["d"].hedges) == (12, 2)
-
-
 @pytest.mark.parametrize("header", ["soon", "", float("inf")])
 async def test_an_unreadable_retry_after_gives_the_default_rest(header):
     async def throttled():
@@ -226,3 +196,42 @@ async def test_a_caller_that_cannot_outwait_a_rest_is_refused_at_once():
     began = clock()
     with wall.budget(seconds=5):
         assert ((await wall["d"].attempt(ok)).status, clock()) == ("throttled", began)
+
+
+async def test_listeners_are_told_of_a_retry_and_its_delay():
+    wall, backend, events = wall_with(idempotent=True, peers=[A]), Backend(ConnectionError), []
+    wall.listen(events.append)
+    await wall["d"].call(backend)
+    (event,) = events
+    assert (event.kind, event.peer, event.status) == ("retry", A, "failed")
+    assert event.seconds == pytest.approx(backend.times[1] - backend.times[0], abs=1e-3)
+
+
+async def test_work_that_may_have_run_backs_off_even_if_another_peer_is_free():
+    backend = Backend(ConnectionError)
+    await wall_with(idempotent=True, peers=[A, B])["d"].call(backend)
+    assert backend.times[1] - backend.times[0] >= 0.5
+
+
+async def test_a_retry_waits_when_the_other_peer_rests_too():
+    backend = Backend(*(seawall.RateLimited(retry_after=5) for _ in "ab"))
+    wall = wall_with(idempotent=True, peers=[A, B])
+    await wall["d"].options(idempotent=False).attempt(backend)
+    assert await wall["d"].call(backend) == "ok"
+
+
+async def test_a_retry_that_may_have_run_is_not_reported_as_not_executed():
+    backend = Backend(seawall.Transient(executed="no"), ConnectionError)
+    assert (await wall_with()["d"].attempt(backend)).executed == "unknown"
+
+
+@pytest.mark.parametrize("inner", [(ok,), (fail, ValueError)], ids=["succeeds", "fails once"])
+@pytest.mark.parametrize("depth", [1, 2])
+async def test_a_nested_call_that_was_not_retried_leaves_the_outer_its_retries(inner, depth):
+    wall = wall_with(idempotent=True)
+
+    async def layer(depth):
+        await (wall["middle"].attempt(layer, 1) if depth > 1 else wall["inner"].attempt(*inner))
+        raise ConnectionError
+
+    assert (await wall["d"].attempt(layer, depth)).attempts == 3

@@ -1,5 +1,5 @@
 import asyncio
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 import pytest
 
@@ -161,3 +161,103 @@ async def test_a_stream_that_is_no_generator_is_closed_when_it_fails(items, endi
         _ = [item async for item in wall["d"].stream(connect)]
     assert response.closed
     assert_quiet(wall)
+
+
+async def test_the_error_tells_silence_from_a_stream_that_ran_too_long():
+    dependency = wall_with(idle_timeout=2, timeout=5)["d"]
+    with pytest.raises(seawall.DeadlineExceeded, match="silent for 2 s"):
+        await drain(dependency.stream(source("a", 9)))
+    with pytest.raises(seawall.DeadlineExceeded, match="timeout is 5 s"):
+        await drain(dependency.stream(source(*("a", 1.5) * 9)))
+
+
+async def test_the_idle_timeout_is_only_for_streams():
+    assert (await wall_with(idle_timeout=1)["d"].attempt(asyncio.sleep, 5)).ok
+
+
+async def test_observe_mode_cuts_no_slow_reader():
+    stream = wall_with(mode="observe", timeout=1)["d"].stream(source("a", "b"))
+    await anext(stream)
+    await asyncio.sleep(5)
+    assert await drain(stream) == ["b"]
+
+
+@pytest.mark.parametrize("comes_back", [anext, lambda stream: stream.aclose()])
+async def test_a_reader_that_comes_back_while_its_stream_is_being_closed(comes_back):
+    wall, log = wall_with(timeout=5), []
+
+    async def slow_to_close():
+        try:
+            yield "a"
+        finally:
+            await asyncio.sleep(2)
+            log.append(wall.status()["d"].in_flight)
+
+    stream = wall["d"].stream(slow_to_close)
+    await anext(stream)
+    await asyncio.sleep(6)
+    (ending,) = await asyncio.gather(comes_back(stream), return_exceptions=True)
+    assert isinstance(ending, seawall.DeadlineExceeded) if comes_back is anext else ending is None
+    await asyncio.sleep(2)
+    assert log == [1]
+    assert_quiet(wall)
+
+
+@pytest.mark.parametrize("items", [[], ["a"]])
+async def test_a_stream_that_swallows_its_deadline_is_closed_and_gives_no_late_item(items):
+    wall, seen, log = wall_with(timeout=1), [], []
+
+    async def swallows():
+        try:
+            for item in items:
+                yield item
+            with suppress(asyncio.CancelledError):
+                await asyncio.sleep(9)
+            yield "late"
+        finally:
+            log.append(wall.status()["d"].in_flight)
+
+    with pytest.raises(seawall.DeadlineExceeded):
+        await drain(wall["d"].stream(swallows), seen)
+    assert (seen, log) == (items, [1])
+
+
+async def test_a_fallbacks_stream_that_breaks_does_not_look_complete():
+    wall = wall_with(idempotent=True, fallback=source("x", ConnectionError))
+    with pytest.raises(ConnectionError):
+        await drain(wall["d"].stream(source(ValueError)))
+
+
+async def test_a_delegation_spends_depth_for_as_long_as_it_streams():
+    wall = wall_with(delegation=True)
+
+    async def delegates():
+        for _ in range(2):
+            yield (await wall["d"].attempt(ok)).status
+
+    with wall.budget(depth=1):
+        assert await drain(wall["d"].stream(delegates)) == ["budget_exhausted"] * 2
+
+
+async def test_a_stream_needs_an_async_iterable_but_no_aclose():
+    class Endless:
+        def __aiter__(self):
+            return self
+
+        async def __anext__(self):
+            return "item"
+
+    wall = wall_with(breaker={"failures": 1})
+    with pytest.raises(TypeError, match="needs an async iterable, not a str"):
+        await anext(wall["d"].stream(ok))
+    async with aclosing(wall["d"].stream(Endless)) as stream:
+        assert await anext(stream) == "item"
+    assert_quiet(wall)
+
+
+async def test_a_call_that_returns_a_stream_is_refused_since_no_wall_would_hold_it():
+    async def opens():
+        return source("a")()
+
+    with pytest.raises(TypeError, match="stream"):
+        await wall_with()["d"].call(opens)
