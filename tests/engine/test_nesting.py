@@ -54,6 +54,29 @@ async def test_two_wrappers_count_once(fn, status):
     assert wall.status()["d"].breaker == ("closed" if status == "ok" else "open")
 
 
+@pytest.mark.parametrize("last", ["inner", "outer"])
+async def test_two_wrappers_count_one_timeout_whichever_hears_of_it_last(last):
+    """Two threads that wait for the same deadline wake in either order."""
+    wall = wall_with(timeout=1, breaker={"failures": 2})
+
+    async def stops_after(seconds, work):
+        try:
+            await work
+        finally:
+            await asyncio.sleep(seconds)
+
+    async def outer():
+        (inner,) = await start(wall["d"].attempt(stops_after, last == "inner", hang()))
+        await stops_after(0.5, asyncio.shield(inner))
+
+    await wall["d"].attempt(outer)
+    await asyncio.sleep(2)
+    status = wall.status()["d"]
+    assert (status.outcomes["timeout"], status.breaker) == (1, "closed")
+    await wall["d"].attempt(fail)
+    assert wall.status()["d"].breaker == "open"
+
+
 async def test_a_wrapped_probe_closes_the_breaker():
     wall = wall_with(breaker={"failures": 1})
     await wall["d"].attempt(fail)

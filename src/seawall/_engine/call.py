@@ -189,8 +189,9 @@ class Attempt(Lease, TaskAlarm):
     #: When its own timeout or the caller's budget cuts it. Set when it gets its slot.
     cut_at = math.inf
     deferred = detached = shares_delegation = False
-    #: Its verdict only repeats that of a call which borrowed its slot, so it is not counted.
+    #: Its verdict only repeats that of a call which shares its slot, so it is not counted.
     echoed = False
+    ended_as_timeout = False
     #: Whether its work ran, once it has its verdict.
     executed = Executed.YES
     #: The idle timeout, while that rather than `cut_at` is what the alarm is set for.
@@ -336,8 +337,11 @@ class Attempt(Lease, TaskAlarm):
             hook(self, failure, value)
 
     def _is_echo(self, failure: Failure | None) -> bool:
-        """Whether a call that borrowed this slot has already been counted in this one's place."""
-        inner = self.borrowed
+        """Whether a call that shares this slot has already been counted in this one's place."""
+        outer, inner = self.lender, self.borrowed
+        shares_cut = outer is not None and outer.ended_as_timeout and outer.cut_at == self.cut_at
+        if shares_cut and self.ended_as_timeout:
+            return True  # One deadline, of which the lender heard first.
         if inner is None:
             return False
         if failure is None or failure.fault in (Fault.NESTED, Fault.NESTED_FINAL):
@@ -356,6 +360,7 @@ class Attempt(Lease, TaskAlarm):
         self.abandoned = failure is not None
         if failure is not None:
             self.executed = failure.executed
+            self.ended_as_timeout = failure.status is Status.TIMEOUT
         if self.detached:
             call.failure = failure
         self.echoed = self._is_echo(failure)
