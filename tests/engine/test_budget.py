@@ -283,3 +283,11 @@ async def test_a_cancel_at_the_deadline_wins_though_the_function_swallows_it():
         async with asyncio.timeout(1):
             await wall_with(timeout=1)["d"].attempt(swallows)
     assert not isinstance(raised.value, seawall.SeawallError)
+
+
+async def test_a_cancel_of_what_the_function_awaits_reaches_the_caller():
+    wall, future = wall_with(idempotent=True, fallback=ok), asyncio.Future()
+    future.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await wall["d"].attempt(asyncio.wait_for, future, None)
+    assert_quiet(wall)

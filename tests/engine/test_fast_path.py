@@ -3,8 +3,10 @@
 import asyncio
 import random
 from contextlib import nullcontext
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator
 
 import seawall
 from seawall._engine.api import Plugin
@@ -56,3 +58,13 @@ def test_the_same_traffic_has_the_same_endings(seed):
     short, whole = (seawall.testing.run(story(seed, way)) for way in (False, True))
     assert short == whole
     assert short[1]["ok"] > 5
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("looks", [False, True])
+async def test_a_contract_is_applied_once_whether_or_not_the_function_looks_at_its_attempt(looks):
+    async def work():
+        return seawall.current().dependency if looks else "d"
+
+    doubled = Annotated[str, AfterValidator(lambda text: text * 2)]
+    assert await wall_with()["d"].options(output=doubled).call(work) == "dd"

@@ -85,3 +85,9 @@ async def test_a_call_that_no_model_made_is_neither_counted_nor_held():
     for _ in range(3):
         assert await from_model(wall, fail, seawall.Permanent) == "failed"
     assert (await plain.attempt(ok)).ok
+
+
+async def test_a_cancel_of_what_a_tool_awaits_fails_the_tool_and_not_the_turn():
+    future = asyncio.Future()
+    future.cancel()
+    assert await from_model(wall_with(), asyncio.wait_for, future, None) == "failed"

@@ -7,6 +7,7 @@ from pydantic import AfterValidator
 
 import seawall
 from seawall import Seawall
+from seawall._engine.api import Dependency, Options
 from tests.engine.helpers import Backend, assert_quiet, fail, hang, ok, start, wall_with
 from tests.policy.balancing.pool import A, B, Pool
 
@@ -246,6 +247,7 @@ async def test_two_wrappers_apply_one_contract_once_and_two_contracts_both():
     once = wall["d"].options(output=doubled)
     assert await once.call(once.call, ok) == "okok"
     assert await once.call(wall["d"].call, ok) == "okok"
+    assert await once.call(wall["other"].call, ok) == "okok"
 
 
 async def test_a_borrowed_slot_is_no_way_round_an_open_breaker():
@@ -281,3 +283,28 @@ async def test_in_observe_mode_a_nested_call_borrows_too():
     await wall["d"].call(ok)
     assert await wall["d"].call(wall["d"].call, wall["d"].call, in_flight) == 1
     assert_quiet(wall)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner", "name", "served"),
+    [
+        pytest.param({}, {"front": True}, "d", True, id="a client in a guarded function"),
+        pytest.param({"from_model": True}, {}, "d", True, id="a guarded function in a tool"),
+        pytest.param({}, {}, "d", False, id="an agent that calls itself"),
+        pytest.param({}, {"front": True}, "other", False, id="a client of another agent"),
+    ],
+)
+async def test_which_nested_calls_are_one_delegation(outer, inner, name, served):
+    wall = Seawall({"defaults": {"delegation": True}})
+    nested = Dependency(wall._runtime.dep(name), Options(**inner))
+    around = Dependency(wall._runtime.dep("d"), Options(**outer))
+    with wall.budget(depth=1):
+        assert (await around.call(nested.attempt, ok)).ok is served
+
+
+async def test_a_fallback_that_is_a_delegation_pays_if_the_call_was_none():
+    own = {"idempotent": True, "fallback": "agent"}
+    wall = Seawall({"dependency": {"d": own, "agent": {"delegation": True}}})
+    with wall.budget(fanout=1):
+        served = [(await wall["d"].attempt(Backend(ValueError))).ok for _ in range(2)]
+    assert served == [True, False]

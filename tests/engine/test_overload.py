@@ -175,6 +175,7 @@ async def test_a_skill_that_does_not_wait_in_the_backends_queue_is_not_held():
     )
     assert slow["ok"] > 0.75 * 400
     assert set(pings) == {"ok"}
+    assert_quiet(wall)
 
 
 async def test_a_flood_does_not_take_another_tenants_turn():

@@ -6,7 +6,7 @@ import pytest
 
 from seawall._engine.api import RemoteAttempt, current_attempt
 from seawall._policy.faults import Failure, Fault
-from tests.engine.helpers import assert_quiet, clock, fail, hang, wall_with
+from tests.engine.helpers import assert_quiet, clock, fail, hang, ok, start, wall_with
 
 pytestmark = pytest.mark.virtual
 
@@ -117,3 +117,24 @@ async def test_with_no_grace_the_peer_is_still_asked_to_stop_before_the_wall_clo
     await wall["d"].call(gives_up)
     await wall.aclose()
     assert asked == [0]
+
+
+async def fails_and_cancels():
+    await asyncio.sleep(1)
+    RemoteAttempt(current_attempt()).cancel(asyncio.sleep(2))
+    raise ConnectionError
+
+
+async def test_work_that_is_still_being_cancelled_keeps_its_resource_and_shows_as_abandoned():
+    wall, began = wall_with(timeout=9), clock()
+    same = wall["d"].options(resource="r")
+    await same.attempt(fails_and_cancels)
+    assert wall.status()["d"].abandoned == 1
+    assert (await same.call(ok), clock() - began) == ("ok", 3)
+    assert_quiet(wall)
+
+
+async def test_waiters_hear_of_an_open_breaker_before_the_slot_is_free():
+    wall, began = wall_with(slots=1, wait=60, breaker={"failures": 1}), clock()
+    await start(wall["d"].attempt(fails_and_cancels))
+    assert ((await wall["d"].attempt(ok)).status, clock() - began) == ("circuit_open", 1)

@@ -34,7 +34,6 @@ async def hedged(
     after = _delay(call, first)
     if after is None:
         return await run(call, first)
-    call.attempts = first.number
     racing = {_start(first, run(call, first))}
     try:
         done, _ = await asyncio.wait(racing, timeout=after)

@@ -14,6 +14,7 @@ import copy
 import math
 import threading
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any, Protocol
 
 from seawall._engine.call import Attempt, Call
@@ -89,7 +90,7 @@ class Keys:
             await proceed(call)
             return
         name, arguments = (call.tenant, key), input_fingerprint(call, exact=True)
-        gates, stored = call.gates, self.shared and self.shared(call, arguments)
+        stored = self.shared and self.shared(call, arguments)
         while True:
             entry = self._find(name, call.clock())
             if entry is None and stored is not None:
@@ -107,11 +108,9 @@ class Keys:
                 if _conflicts(call, arguments, stored.found["arguments"]) or await stored.follow():
                     return
             else:
-                try:
+                with suppress(_Overtaken):
                     await self._lead(call, name, _Running(arguments, stored), proceed)
                     return
-                except _Overtaken:
-                    call.gates, call.failure = gates, None
 
     def _find(self, name: _Name, at: float) -> _Running | UsedKey | None:
         with self._lock:

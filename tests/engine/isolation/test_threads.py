@@ -201,3 +201,15 @@ async def test_a_coroutine_that_a_lambda_returns_as_its_caller_leaves_is_closed(
     task.cancel()
     await asyncio.wait([task])
     assert inspect.getcoroutinestate(coroutine) == inspect.CORO_CLOSED
+
+
+def test_a_call_that_can_have_no_thread_is_busy_and_keeps_no_slot(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    wall = wall_with()
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        out = wall["d"].attempt_sync(len, "ab")
+    assert (out.status, out.executed) == ("busy", "no")
+    assert_quiet(wall)
