@@ -6,6 +6,7 @@ from itertools import count
 import pytest
 
 from seawall._policy.limits.adaptive import AdaptiveLimit, Load
+from seawall._policy.limits.adaptive_round import Round
 
 
 class Model:
@@ -120,3 +121,46 @@ def test_the_queue_that_it_aims_for_follows_the_callers_budgets(lasted, least, m
     for _ in range(100):
         limit.lost("s", lasted)
     assert least <= limit.target <= most
+
+
+def test_answers_from_behind_a_backlog_do_not_end_the_first_probe():
+    limit = AdaptiveLimit("s", 1, 5, 64, lambda *_: 0, 0)
+    limit.cut(Load(50, 10, 5), backlog=200, now=10)
+    for tick in range(100):
+        limit.ended("s", 9, 4.5, False, 13.5 + tick / 10)
+    assert (limit.lifted, limit.whole, limit.draining_until) == ("", 8, 55)
+
+
+def test_a_probe_whose_calls_go_on_being_lost_goes_deeper_and_a_backlog_is_no_excuse_for_ever():
+    limit = AdaptiveLimit("s", 1, 5, 64, lambda *_: 0, 0)
+    limit.cut(Load(100, 20, 5), backlog=10**6, now=0)
+    limits = []
+    for started in (1, 6, 17, 28, 39):
+        limit.ended("s", started, 5, True, started + 5)
+        limits.append(limit.whole)
+    assert (limits, limit.draining_until) == ([16, 8, 4, 3, 3], 80)
+
+
+@pytest.mark.parametrize(("latency", "whole"), [(5, 14), (60, 1), (0.01, 64)])
+def test_observe_mode_estimates_a_limit_between_one_and_the_slots(latency, whole):
+    limit = AdaptiveLimit("s", 1, 5, 64, lambda *_: 0, 0)
+    limit.estimate(Load(46.5, 10, latency))
+    assert limit.whole == pytest.approx(whole, abs=0.5)
+
+
+def test_only_a_skill_that_stayed_quick_and_lost_nothing_is_spared():
+    limit, seen = AdaptiveLimit("s", 1, 5, 64, lambda *_: 0, 0), Round(0)
+    calls = [("s", 5, True), ("once", 0.1, False), ("lost", 0.1, False), ("lost", 0.1, True)]
+    for call in calls + [("quick", 0.5, False), ("queued", 2, False)] * 2:
+        seen.add(*call)
+    limit.learn_from(seen)
+    assert limit.spared == {"quick"}
+
+
+def test_a_round_measures_its_calls_and_keeps_a_bounded_number_of_skills():
+    seen = Round(0)
+    for number in range(1000):
+        seen.add(str(number), *[(2, False), (2, False), (6, False), (6, True)][number % 4])
+    calls = seen.all
+    assert (calls.mean, calls.lost_share, calls.lost_after) == (4, 0.25, 6)
+    assert (calls.deviation, len(seen.skills) < 100) == (pytest.approx(2, rel=0.01), True)

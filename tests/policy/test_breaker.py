@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from seawall._policy.faults import Fault
+from tests.engine.helpers import start
 from tests.policy.balancing.pool import A, Pool
 
 pytestmark = pytest.mark.virtual
@@ -74,3 +75,26 @@ async def test_a_rule_that_is_not_enforced_starts_its_count_over(rule, script):
     pool = Pool(breaker=SLOW, ejection=ejection)
     assert [(await play(pool, script)).spared for _ in range(2)] == [1, 2]
     assert pool.peer(A).breaker == "closed"
+
+
+async def test_cancelling_a_call_from_before_it_opened_admits_no_second_probe():
+    pool = Pool(1, timeout=600)
+    pool.does[A] = 1e6
+    (old,) = await start(pool.call())
+    await play(pool, "fffff")
+    await asyncio.sleep(30)
+    pool.does[A] = 1e6
+    await start(pool.call())
+    old.cancel()
+    await asyncio.wait([old])
+    assert (await pool.call()).status == "circuit_open"
+
+
+@pytest.mark.parametrize(("budget", "state"), [(1.5, "closed"), (3, "open")])
+async def test_with_no_history_a_budgets_cut_counts_only_past_slow_after(budget, state):
+    pool = Pool(1, breaker=SLOW)
+    pool.does[A] = 1e6
+    for _ in range(5):
+        with pool.wall.budget(seconds=budget):
+            await pool.call()
+    assert pool.peer(A).breaker == state

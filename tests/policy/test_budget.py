@@ -2,10 +2,15 @@
 
 import asyncio
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import pytest
 
 import seawall
+from seawall._config.plan import BudgetLimits
+from seawall._policy.budget import UNLIMITED
+from seawall._policy.limits.limit import HIGH, LOW, NORMAL
+from seawall._policy.limits.priorities import Priorities
 from seawall._policy.purse import NOTHING, Cost, Purse, dollars, limit_of
 from tests.engine.helpers import Backend, ok, start, wall_with
 
@@ -141,3 +146,28 @@ def test_a_purse_knows_the_most_that_its_calls_wanted_at_once():
 
 def test_dollars_show_cents_or_three_figures():
     assert list(map(dollars, (0, 0.001234, 1234.5))) == ["$0.00", "$0.00123", "$1,234.50"]
+
+
+def test_a_remote_caller_cannot_raise_its_priority_by_arriving_inside_one_that_the_program_chose():
+    asks = SimpleNamespace(**dict(BudgetLimits()), priority=HIGH, spent=None)
+    for outer in (UNLIMITED, UNLIMITED.with_priority(LOW)):
+        inner = outer.narrowed(asks, now=0).narrowed(BudgetLimits(), now=0)
+        assert Priorities().of(inner, "a") == NORMAL
+
+
+async def test_an_inner_block_that_has_ended_leaves_its_tasks_the_outer_deadline():
+    wall = wall_with()
+    with wall.budget(seconds=60):
+        with wall.budget(seconds=1):
+            task = asyncio.create_task(wall["d"].attempt(asyncio.sleep, 5))
+        assert (await task).ok
+
+
+def test_holds_that_have_all_settled_leave_no_rounding_behind():
+    purse = Purse(Cost(0, 1))
+    for usd in (0.1, 0.2):
+        purse.hold(Cost(0, usd))
+    for usd in (0.1, 0.2):
+        purse.settle(Cost(0, usd), NOTHING, NOTHING)
+    assert purse.held == NOTHING
+    assert Cost(0.1, 0.1).plus(Cost(0.2, 0.2)).fits(Cost(0.3, 0.3))

@@ -102,3 +102,22 @@ async def test_after_its_hold_a_looping_call_gets_one_more_try(hold):
         await asyncio.sleep(pause)
         statuses.append(await from_model(wall, fail, ValueError))
     assert statuses == ["failed", "failed", "quarantined", "failed", "quarantined"]
+
+
+def test_holds_that_have_ended_make_room_and_only_one_that_is_cut_short_is_reported(monkeypatch):
+    monkeypatch.setattr("seawall._policy.quarantine.MAX_HOLDS", 2)
+    quarantine = Quarantine(QuarantineSettings())
+    quarantine.hold(None, "released", now=0, seconds=100)
+    quarantine.release("released")
+    for mark, now in (("expired", 0), ("oldest", 200), ("newer", 201), ("newest", 202)):
+        quarantine.hold(None, mark, now, seconds=100)
+    assert (list(quarantine.holds), quarantine.crowded_out) == (["newer", "newest"], 1)
+
+
+def test_the_late_success_of_an_old_call_does_not_undo_what_a_newer_one_showed():
+    record = Record()
+    record.fails("poison", A)
+    record.serves_another(A)
+    record.quarantine.served(None, "slow", A, order=0)
+    record.fails("poison", A)
+    assert record.fails("poison", B)

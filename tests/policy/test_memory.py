@@ -135,3 +135,11 @@ def test_a_tiny_result_is_not_counted_and_a_huge_one_is_not_measured_to_its_end(
     kept = KeptResults(MemoryLimit(400_000))
     assert kept.measure("ok", None) == 0
     assert 100_000 < kept.measure([str(number) * 1000 for number in range(1000)]) < 110_000
+
+
+def test_a_tenant_that_has_given_all_back_is_forgotten():
+    shares = SharedLimit(1000)
+    assert shares.take("a", 10)
+    assert shares.take("b", 0)
+    shares.give_back("a", 10)
+    assert not shares._held

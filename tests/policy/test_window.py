@@ -110,3 +110,9 @@ async def test_a_tenants_count_outlasts_other_callers_and_a_reload_that_changes_
     assert await statuses(wall, ["a", None, None, "b", "a"]) == ["ok"] * 4 + ["throttled"]
     wall.reload({"dependency": {"d": {"per_tenant": {"rate": "2/min"}}}})
     assert await statuses(wall, "aa") == ["ok", "throttled"]
+
+
+def test_what_is_given_back_does_not_expire_a_second_time():
+    window = window_with((40, 0), (60, 50))
+    window.take_back(40, added_at=0, now=50)
+    assert window.wait(41, 110) == about(40)

@@ -256,3 +256,13 @@ async def test_a_rule_that_needs_more_peers_leaves_the_others_in_force():
 def test_a_misspelt_rule_is_named():
     with pytest.raises(ConfigError, match=r"ejection\.enforce\.failure: .*'failures'"):
         Seawall({"defaults": {"ejection": {"enforce": {"failure": 0}}}})
+
+
+@pytest.mark.parametrize(("answer", "states"), [(1, ["closed", "open"]), (3, ["open", "open"])])
+async def test_a_peer_that_the_cap_kept_in_is_not_ejected_on_a_good_answer(answer, states):
+    pool = Pool(3, breaker={"window": 6, "slow_after": 2})
+    await play(pool, B, *[FAIL] * 5)
+    await play(pool, A, 1, 1, *[FAIL] * 4)
+    reload(pool, ejection={"max_share": 1})
+    await play(pool, A, answer)
+    assert pool.breakers()[:2] == states

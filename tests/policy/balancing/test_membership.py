@@ -7,6 +7,7 @@ from seawall import RateLimited
 from seawall._policy.faults import Fault
 from seawall._util.clock import now
 from tests.policy.balancing.pool import A, B, C, D, Pool
+from tests.policy.balancing.test_overload_signs import Call
 
 pytestmark = pytest.mark.virtual
 
@@ -146,3 +147,12 @@ async def test_verifying_the_same_card_again_keeps_the_score():
         await pool.call(B)
         pool.router.identify(pool.router.peers.by_url[B], "flaky", now())
     assert pool.peer(B).doubt
+
+
+async def test_work_that_belongs_to_a_removed_peer_does_not_go_to_the_one_that_is_left():
+    pool = Pool(2)
+    owner = pool.router.peers.by_url[A]
+    pool.wall["d"].remove_peer(A)
+    holder, request = Call(), Call(pin=owner)
+    assert pool.router.seat(holder, request, now())
+    assert holder.peer is owner

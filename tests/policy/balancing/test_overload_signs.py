@@ -27,12 +27,13 @@ class Backend:
         self.peer.history.usual = self.peer.history.quickest = 1
         self.overload = Overload(self.peers, self.changes.append)
         self.overload.configure(DependencySettings(**settings), 0)
-        self.running = running
+        self.running, self.streams = running, 0
         self.answer(*[1] * 21)
 
     def _call(self, ran, **about):
         self.now += 0.5
         self.peer.running = {Call(): self.now for _ in range(self.running)}
+        self.peer.running |= {Call(answered_at=self.now): self.now for _ in range(self.streams)}
         return Call(peer=self.peer, started=self.now - ran, **about)
 
     def answer(self, *latencies, **about):
@@ -197,3 +198,35 @@ def test_a_reload_keeps_a_limit_under_the_new_slots_and_lifts_that_of_a_removed_
     backend.overload.configure(DependencySettings(), backend.now)
     assert not backend.lose(9)
     assert (backend.states, backend.overload.watched) == (["cut", "lifted"], {})
+
+
+def test_a_pinned_limit_replaces_the_learned_one_and_is_never_above_the_slots():
+    backend = overloaded()
+    for pinned, limit in ((10, 10), (100, 64)):
+        backend.overload.pinned = pinned
+        backend.overload.configure(DependencySettings(), backend.now)
+        assert (backend.states, backend.peer.limit) == (["cut", "lifted"], limit)
+
+
+@pytest.mark.parametrize("streams", [0, 20])
+def test_the_first_cut_is_to_a_little_under_what_the_peer_has_been_serving(streams):
+    backend = Backend(40)
+    backend.streams = streams
+    backend.answer(*[4] * 7)
+    backend.peer.attempts.ok = 1100
+    # 10 calls a second of late, at 1 s each. Before that it was far busier.
+    backend.peer.history.batches.extend([(backend.now - 9, 0, 1), (backend.now - 7.5, 1000, 1)])
+    backend.lose(5)
+    assert backend.peer.limit == streams + 8
+
+
+@pytest.mark.parametrize(
+    ("fault", "queued", "sheds"),
+    [(Fault.CUT, True, True), (Fault.CUT, False, False), (Fault.TIMEOUT, True, False)],
+)
+def test_only_a_budget_that_ran_out_after_queueing_turns_the_queue_newest_first(
+    fault, queued, sheds
+):
+    backend = Backend(slots=20)
+    backend.lose(fault=fault, queued_at=backend.now - 9 if queued else None)
+    assert (backend.now < backend.overload.shedding.until < backend.now + 100) is sheds

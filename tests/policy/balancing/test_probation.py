@@ -1,10 +1,12 @@
 """What puts a peer on probation, what counts as a probe, and what orders the peers meanwhile."""
 
 import asyncio
+from collections import Counter
 
 import pytest
 
 from seawall import RateLimited
+from seawall._policy.balancing.baseline import PoolBaseline
 from seawall._policy.faults import Fault
 from tests.engine.helpers import clock
 from tests.policy.balancing.pool import A, B, C, Pool
@@ -22,9 +24,9 @@ async def warm(size=3, usual=1, **settings):
     return pool
 
 
-def chosen(pool):
+def chosen(pool, avoid=()):
     """The peer that the next call would go to."""
-    return pool.router.chooser.choose(None, None, (), pool.router.ejector.held, clock()).url
+    return pool.router.chooser.choose(None, None, avoid, pool.router.ejector.held, clock()).url
 
 
 async def give_up_on(pool, url, after):
@@ -184,3 +186,43 @@ async def test_a_cut_by_the_budget_is_judged_by_the_pools_latency_and_not_the_sl
     await pool.pinned(A, 40)
     await play(pool, B, 30, 30, 30)
     assert pool.router.is_slow(pool.router.peers.by_url[B], 5)
+
+
+async def test_a_large_pool_draws_its_pairs_evenly():
+    pool = Pool(20)
+    counts = Counter(chosen(pool) for _ in range(1000))
+    assert (len(counts), max(counts.values()) < 80) == (20, True)
+
+
+async def test_a_retry_is_not_spent_on_the_probe_of_a_doubted_peer():
+    pool = await warm(breaker=False)
+    await play(pool, B, *[FAIL] * 3)
+    await asyncio.sleep(60)
+    failed_on = [pool.router.peers.by_url[A]]
+    assert (chosen(pool), chosen(pool, failed_on)) == (B, C)
+
+
+def test_a_peer_is_measured_against_the_others_that_are_not_doubted():
+    baseline = PoolBaseline()
+    for _ in range(30):
+        for peer, latency in (("a", 1), ("b", 9), ("c", 1), ("d", None)):
+            baseline.add(peer, latency)
+    assert baseline.of_others("a", doubted="bd") == (1, 0)
+    assert baseline.of_others("c", doubted="") == (9, pytest.approx(5.8, abs=0.1))
+
+
+def test_the_usual_latency_follows_a_fall_at_once_and_a_rise_slowly():
+    baseline, usual = PoolBaseline(), []
+    for latency, calls in ((2, 1500), (8, 200), (8, 6000), (0.01, 128)):
+        for _ in range(calls):
+            baseline.add("a", latency)
+        usual.append((baseline.median, round(baseline.usual), round(baseline.queued_after, 1)))
+    assert [row[:2] for row in usual] == [(2, 2), (8, 2), (8, 8), (0.01, 0)]
+    assert (usual[0][2], usual[-1][2], baseline.slow_after(4)) == (4, 0.1, 0.1)
+
+
+async def test_a_difference_within_the_pools_scatter_costs_nothing():
+    pool = Pool(2)
+    for url, scale in ((A, 1), (B, 1.1)) * 10:
+        await play(pool, url, *(scale * latency for latency in (0.25, 4, 0.5, 2, 1)))
+    assert [pool.peer(url).factors["slow"] for url in (A, B)] == [1, 1]
