@@ -19,6 +19,13 @@ def on_peer(wall, url):
     return Dependency(wall._runtime.dep("d"), Options(peer=url))
 
 
+async def failure_of(wall, **options):
+    """As a front sees it, which passes on more than an `Outcome` has."""
+    made = Call(wall._runtime.dep("d"), Options(**options), ok, (), {})
+    await run_call(made)
+    return made.failure
+
+
 async def timed(awaitable):
     began = clock()
     return (await awaitable).status, round(clock() - began, 2)
@@ -107,9 +114,24 @@ async def test_a_refusal_says_when_it_is_only_for_low_priority(priority, why, lo
     wall = wall_with(slots=1, queue=queue, breaker={"failures": 1})
     await (start(call(wall, hang)) if why == "full" else call(wall, fail))
     with wall.priority(priority):
-        refused = Call(wall._runtime.dep("d"), Options(), ok, (), {})
-        await run_call(refused)
-    assert refused.failure.low_only is low_only
+        assert (await failure_of(wall)).low_only is low_only
+
+
+async def test_a_tenant_that_loses_its_place_or_has_no_room_for_a_key_is_told_it_is_the_only_one():
+    wall = wall_with(slots=1, queue=2, wait=9, keys={"max": 2})
+    with wall.tenant("loud"):
+        await wall["d"].options(key="first").call(ok)
+        assert (await failure_of(wall, key="second")).tenant_only
+        *_, last = await start(call(wall, hang), call(wall), failure_of(wall))
+    await start(call(wall, tenant="quiet"))
+    assert last.result().tenant_only
+
+
+async def test_a_reload_changes_how_many_may_wait():
+    wall = wall_with(slots=1, queue=0)
+    await start(call(wall, Backend(seconds=1)))
+    wall.reload({"dependency": {"d": {"slots": 1, "queue": 1, "wait": 5}}})
+    assert (await call(wall)).ok
 
 
 @pytest.mark.parametrize(("priority", "then"), [("low", "ok"), ("normal", "throttled")])

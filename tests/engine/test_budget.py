@@ -245,6 +245,27 @@ async def test_a_second_after_its_last_call_a_loop_has_no_timer(seconds):
     assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
 
 
+async def test_a_closed_wall_leaves_no_timer():
+    async with wall_with() as wall:
+        await wall["d"].call(ok)
+    assert all(timer.cancelled() for timer in asyncio.get_running_loop()._scheduled)
+
+
+async def test_the_calls_that_are_left_when_most_have_gone_are_cut_on_time():
+    wall, began = wall_with(slots=500, breaker=False), clock()
+
+    async def cut_after(seconds):
+        await wall["d"].options(timeout=seconds).attempt(hang)
+        return clock() - began
+
+    limits = Random(1).sample(range(5, 500), 120)
+    tasks = await start(*map(cut_after, limits))
+    await asyncio.sleep(2)
+    for task in tasks[30:]:
+        task.cancel()
+    assert await asyncio.gather(*tasks[:30]) == pytest.approx(limits[:30], abs=0.002)
+
+
 @pytest.mark.parametrize("after", [0.5, 2])
 async def test_closing_one_wall_leaves_the_deadlines_of_another(after):
     (task,) = await start(wall_with(timeout=5)["d"].attempt(hang))
@@ -291,3 +312,10 @@ async def test_a_cancel_of_what_the_function_awaits_reaches_the_caller():
     with pytest.raises(asyncio.CancelledError):
         await wall["d"].attempt(asyncio.wait_for, future, None)
     assert_quiet(wall)
+
+
+async def test_a_cancel_is_no_failure_of_the_peer():
+    wall = wall_with()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(wall["d"].call(hang), 1)
+    assert not any(wall.status()["d"].peers[0].outcomes.values())

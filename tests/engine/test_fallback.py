@@ -249,3 +249,9 @@ async def test_it_serves_when_its_timeout_left_a_nested_call_no_time(delegates, 
 
     with wall.budget(depth=0):
         assert (await wall["d"].options(fallback=cached).attempt(work)).ok is served
+
+
+async def test_a_function_that_stands_in_for_a_client_meets_the_contract():
+    options = Options(front=True, idempotent=True, fallback=cached)
+    client = Dependency(wall_with()._runtime.dep("d"), options).options(output={"max_bytes": 3})
+    assert (await client.attempt(fail, ValueError)).status == "failed"

@@ -134,8 +134,8 @@ async def test_the_timeout_of_an_observing_call_cuts_no_branch():
 async def test_an_essential_branch_is_first_in_line_for_the_fan_out():
     wall = Seawall({"defaults": {"delegation": True}})
     three = branches(wall, fx=ok, hotels=ok, flights=ok)
-    gathered = await wall.gather(three, budget={"fanout": 2}, essential=["flights"])
-    assert list(gathered.values) == ["fx", "flights"]
+    gathered = await wall.gather(three, budget={"fanout": 1}, essential=["hotels"])
+    assert list(gathered.values) == ["hotels"]
 
 
 async def test_a_list_of_branches_or_a_bare_budget_is_told_the_right_form():
@@ -215,4 +215,9 @@ async def test_a_fallback_shows_in_the_fan_out_around_its_own():
     wall = Seawall({"dependency": {"fx": {"idempotent": True, "fallback": ok}}})
     inner = {"a": branches(wall, fx=fail), "b": branches(wall, hotels=ok)}
     gathered = await wall.gather({name: partial(wall.gather, inner[name]) for name in inner})
-    assert list(gathered.degraded) == ["a"]
+    assert (list(gathered.degraded), gathered.missing) == (["a"], {})
+
+
+async def test_an_essential_branch_may_be_the_last_to_answer():
+    gathered = await Seawall().gather({"a": Backend(seconds=1), "b": ok}, essential=["a"])
+    assert list(gathered.values) == ["a", "b"]

@@ -7,7 +7,7 @@ import pytest
 import seawall
 from seawall._engine.handle import Dependency
 from seawall._engine.options import Options
-from tests.engine.helpers import fail, ok, start, wall_with
+from tests.engine.helpers import fail, hang, ok, start, wall_with
 
 pytestmark = pytest.mark.virtual
 
@@ -69,11 +69,11 @@ async def test_a_repeated_crash_counts_once_against_the_peer_and_an_outage_each_
     assert wall.status()["d"].breaker == breaker
 
 
-@pytest.mark.parametrize("error", [seawall.Permanent, TimeoutError])
-async def test_a_refusal_of_the_arguments_or_a_timeout_is_a_loop_too(error):
-    wall = wall_with(loop_guard=GUARD, breaker=False)
+@pytest.mark.parametrize("work", [(fail, seawall.Permanent), (hang,), (str, "x" * 99)])
+async def test_refused_arguments_a_timeout_and_a_bad_result_are_loops_too(work):
+    wall = wall_with(loop_guard=GUARD, breaker=False, output={"max_bytes": 9}, isolation="inline")
     for _ in range(3):
-        await from_model(wall, fail, error)
+        await from_model(wall, *work)
     assert await from_model(wall, ok) == "quarantined"
 
 

@@ -1,5 +1,6 @@
 import asyncio
 import pickle
+from contextlib import suppress
 from typing import Annotated
 
 import pytest
@@ -84,6 +85,19 @@ async def test_a_wrapped_probe_closes_the_breaker():
     await asyncio.sleep(30)
     assert await wall["d"].call(wall.guard("d")(ok)) == "ok"
     assert wall.status()["d"].breaker == "closed"
+
+
+async def test_a_probe_whose_nested_call_has_no_verdict_makes_way_for_another():
+    wall = wall_with(breaker={"failures": 1})
+    await wall["d"].attempt(fail)
+    await asyncio.sleep(30)
+
+    async def gives_up():
+        with suppress(TimeoutError):
+            await asyncio.wait_for(wall["d"].call(hang), 1)
+
+    await wall["d"].call(gives_up)
+    assert (await wall["d"].attempt(ok)).ok
 
 
 async def test_a_nested_failure_is_blamed_on_the_inner_dependency_alone():
@@ -280,8 +294,10 @@ async def test_in_observe_mode_a_nested_call_borrows_too():
     async def in_flight():
         return wall.status()["d"].in_flight
 
-    await wall["d"].call(ok)
-    assert await wall["d"].call(wall["d"].call, wall["d"].call, in_flight) == 1
+    async def outer():
+        return [await wall["d"].call(in_flight) for _ in range(3)]
+
+    assert await wall["d"].call(outer) == [1, 1, 1]
     assert_quiet(wall)
 
 
@@ -308,3 +324,21 @@ async def test_a_fallback_that_is_a_delegation_pays_if_the_call_was_none():
     with wall.budget(fanout=1):
         served = [(await wall["d"].attempt(Backend(ValueError))).ok for _ in range(2)]
     assert served == [True, False]
+
+
+async def test_two_wrappers_spend_one_step_of_depth():
+    wall = Seawall({"defaults": {"delegation": True}})
+    with wall.budget(depth=2):
+        assert await wall["d"].call(wall.guard("d")(wall["other"].call), ok) == "ok"
+
+
+async def test_a_nested_call_that_fails_after_its_lender_counts_too():
+    wall = wall_with(timeout=9, breaker={"failures": 2})
+
+    async def outer():
+        await start(wall["d"].attempt(Backend(ConnectionError, seconds=1)))
+        raise seawall.Transient
+
+    await wall["d"].attempt(outer)
+    await asyncio.sleep(2)
+    assert wall.status()["d"].breaker == "open"

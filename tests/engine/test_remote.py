@@ -6,7 +6,9 @@ import pytest
 
 from seawall._engine.api import RemoteAttempt, current_attempt
 from seawall._policy.faults import Failure, Fault
+from seawall._policy.limits.limit import LOW, NORMAL
 from tests.engine.helpers import assert_quiet, clock, fail, hang, ok, start, wall_with
+from tests.engine.test_rates import call
 
 pytestmark = pytest.mark.virtual
 
@@ -138,3 +140,28 @@ async def test_waiters_hear_of_an_open_breaker_before_the_slot_is_free():
     wall, began = wall_with(slots=1, wait=60, breaker={"failures": 1}), clock()
     await start(wall["d"].attempt(fails_and_cancels))
     assert ((await wall["d"].attempt(ok)).status, clock() - began) == ("circuit_open", 1)
+
+
+@pytest.mark.parametrize(("usual", "breaker"), [(1, "open"), (4, "closed")])
+async def test_a_budget_that_ran_out_at_the_peer_counts_only_if_that_was_slow(usual, breaker):
+    wall = wall_with(breaker={"failures": 1}, adaptive=False)
+    await asyncio.gather(*(wall["d"].call(asyncio.sleep, usual) for _ in range(40)))
+
+    async def send():
+        await asyncio.sleep(5)
+        raise RemoteAttempt(current_attempt()).failed(Failure(Fault.CUT, value="so far"))
+
+    with wall.budget(seconds=6):
+        out = await wall["d"].attempt(send)
+    assert (out.status, out.value, wall.status()["d"].breaker) == ("timeout", "so far", breaker)
+
+
+@pytest.mark.parametrize(
+    ("tenant", "asked", "sent"), [("a", None, None), ("a", "normal", NORMAL), ("batch", None, LOW)]
+)
+async def test_the_peer_is_sent_any_priority_that_the_caller_or_its_tenant_has(tenant, asked, sent):
+    async def priority():
+        return RemoteAttempt(current_attempt()).budget()[-1]
+
+    wall = wall_with(tenant={"batch": {"priority": "low"}})
+    assert (await call(wall, priority, tenant, asked)).value == sent

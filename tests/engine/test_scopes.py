@@ -476,3 +476,15 @@ async def test_a_local_functions_unsent_calls_may_be_one_tenants_affair():
     await calls(wall, "b")
     await calls(wall, "aaaaa", lambda: fail(Failure(Fault.NOT_SENT)))
     assert await calls(wall, "ba") == ["ok", "circuit_open"]
+
+
+async def test_a_borrowed_slot_is_no_way_round_a_tenants_own_breaker():
+    wall = wall_with()
+
+    async def outer():
+        for _ in range(5):
+            await calls(wall, "a", fail)
+            await calls(wall, "b")
+        assert await calls(wall, "ab") == ["circuit_open", "ok"]
+
+    assert await call(wall, "a", outer) == "ok"
