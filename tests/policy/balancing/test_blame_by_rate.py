@@ -1,7 +1,8 @@
-"""Whose breaker opens when it is the share of failures that trips one, and not a run of them."""
+"""Whose breaker opens when the failures of several tenants lie among their successes."""
 
 import pytest
 
+from seawall._policy.faults import Failure, Fault
 from tests.engine.helpers import fail, ok, wall_with
 from tests.engine.test_scopes import MODELS, breaker, call, calls
 
@@ -58,3 +59,28 @@ async def test_the_failures_of_a_tenant_that_is_cut_off_are_no_witnesses_against
     wall = wall_with()
     await play(wall, "c" * 20 + "AAAAAc" + "BcBcBcBcBcB")
     assert await calls(wall, "cba") == ["ok", "circuit_open", "circuit_open"]
+
+
+@pytest.mark.parametrize(
+    ("script", "other"), [("B" + "b" * 12 + "AAABB", "circuit_open"), ("BCbAAAAA", "ok")]
+)
+async def test_a_run_of_failures_is_judged_by_that_run_alone(script, other):
+    wall = wall_with()
+    await play(wall, script)
+    assert await calls(wall, "za") == [other, "circuit_open"]
+
+
+async def test_a_low_failure_rate_on_one_model_opens_it_for_that_model():
+    wall = wall_with(breaker={"window": 100, "failure_rate": "3%"}, **MODELS)
+    for script in ("A", "x" * 49 + "B", "x" * 48 + "C"):
+        await play(wall, "x" * 50, "small")
+        await play(wall, script, "large")
+    assert [await call(wall, "z", skill=s) for s in ("large", "small")] == ["circuit_open", "ok"]
+
+
+async def test_a_tenant_is_not_cut_off_for_calls_that_could_not_be_sent():
+    wall = wall_with(peers=["http://a"], retry=False)
+    for _ in range(6):
+        await call(wall, "a", lambda: fail(Failure(Fault.NOT_SENT)))
+        await call(wall, "b")
+    assert await call(wall, "a") == "ok"
