@@ -149,9 +149,8 @@ class Scopes:
                 continue
             breaker.configure(rules, None)
             trip = breaker.count(fault, latency)
-            if not _note(
-                breaker.endings, own, is_bad, shared if scope.tenant is None else _EVIDENCE
-            ):
+            most = shared if scope.tenant is None else _EVIDENCE
+            if not _note(breaker.endings, own, is_bad, most):
                 # One that has closed is kept to tell which results are from before that.
                 if not _is_before(next(iter(peer.running.values()), now), breaker):
                     peer.throttles.breakers.pop(*scope)
