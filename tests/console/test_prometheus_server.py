@@ -18,6 +18,7 @@ FOLDER = Path(__file__).parents[2] / "monitoring"
 BOARD = json.loads((FOLDER / "grafana-dashboard.json").read_text())
 QUERIES = [target["expr"] for panel in BOARD["panels"] for target in panel.get("targets", ())]
 RULES = (FOLDER / "prometheus-rules.yml").read_text()
+RECORDED = re.findall(r"record: (seawall:(?:burn|objective)\S*)", RULES)
 
 
 def flags_for(folder, jobs):
@@ -70,7 +71,8 @@ async def test_every_panel_has_data_and_every_rule_evaluates(tmp_path):
                 stack.callback(exporter.shutdown)
                 server = running("prometheus", free_address(), *flags_for(tmp_path, jobs))
                 api = await asyncio.to_thread(stack.enter_context, server)
-                empty = [(query, job) for query in QUERIES for job in jobs]
+                rules = [f'{name}{{dependency="down",job="$job"}}' for name in RECORDED]
+                empty = [(query, job) for query in (*QUERIES, *rules) for job in jobs]
                 while empty:
                     body = {"model": "m", "messages": []}
                     urls = [f"/llm/{name}/v1/chat/completions" for name in routes] * 2
@@ -79,13 +81,11 @@ async def test_every_panel_has_data_and_every_rule_evaluates(tmp_path):
                     empty = await asyncio.to_thread(still_empty, api, empty)
                 (group,) = api.get("/api/v1/rules").json()["data"]["groups"]
                 assert {rule["health"] for rule in group["rules"]} == {"ok"}
-                for name in re.findall(r"record: (seawall:(?:burn|objective)\S*)", RULES):
+                for name in RECORDED:
                     assert len(series(api, f'{name}{{dependency="down"}}', "")) == len(jobs)
 
 
 def still_empty(api, pairs):
-    if not series(api, "seawall:burn:6h", ""):
-        return pairs
     found = {pair: series(api, *pair) for pair in pairs}
     assert not any("worker" in one["metric"] for rows in found.values() for one in rows)
     print("without data:", empty := [pair for pair, rows in found.items() if not rows])
