@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from seawall._content.violation import Violation
-from seawall._engine.api import MAX_LABEL_LENGTH, Lazy, Scope
+from seawall._engine.api import MAX_LABEL_LENGTH, Lazy, Scope, is_label
 from seawall._gateway.front import JSON
 from seawall._gateway.holdings import Holdings, dumps_large
 from seawall._gateway.links import parse_large
@@ -111,7 +111,7 @@ class Request(Lazy):
             self.name: str = "" if key is None else params.get(key)  # type: ignore[assignment]
             if not isinstance(self.name, str):
                 raise Malformed(INVALID_PARAMS, f"'{key}' must be a string")
-            if method == CALL_TOOL and not _is_label(self.name):
+            if method == CALL_TOOL and not is_label(self.name):
                 reason = f"a tool's name is 1 to {MAX_LABEL_LENGTH} printable characters"
                 raise Malformed(INVALID_PARAMS, reason)
         except Malformed as bad:
@@ -217,17 +217,12 @@ def is_past_handshake(exchange: Exchange) -> bool:
     return mcp.SESSION_HEADER in exchange.headers if version is None else not is_stateless(version)
 
 
-def _is_label(text: object) -> bool:
-    """The engine's `is_label`, which would add a file to the path of every call."""
-    return isinstance(text, str) and 0 < len(text) <= MAX_LABEL_LENGTH and text.isprintable()
-
-
 def _check_method(method: str, id: Any) -> None:
     """Unknown methods pass, but none that a lax server would take for a known one, and none about
     tasks, for which it could not be told whose task is meant."""
     folded = method.strip().casefold()
     mistakable = folded in _KNOWN_FOLDED or folded.startswith("tasks/")
-    if not _is_label(method) or (id is not None and mistakable):
+    if not is_label(method) or (id is not None and mistakable):
         raise Malformed(METHOD_NOT_FOUND, "no such method", id)
     if id is None and not method.startswith("notifications/"):
         # Some servers would run it all the same, outside the walls.
