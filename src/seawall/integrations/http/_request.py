@@ -15,9 +15,11 @@ from seawall.integrations.http._library import library_of
 READS = frozenset(("GET", "HEAD", "OPTIONS"))
 #: Left on a request's extensions, which httpx copies to the redirects that follow from it.
 _FIRST_URL = "seawall.first_url"
+#: The headers in which the SDKs send a provider its key.
+KEY_HEADERS = ("authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key")
 #: A fallback on another origin gets none of these. The gateway drops more, but programs may rely
 #: on the others reaching their fallback.
-_SECRETS = ("authorization", "cookie", "x-api-key", "api-key", "apikey", "x-goog-api-key")
+_SECRETS = (*KEY_HEADERS, "apikey")
 _SLACK = 0.05
 _READABLE = frozenset(("gzip", "deflate", "identity"))
 

@@ -27,6 +27,7 @@ from seawall._util.timeouts import within
 from seawall.integrations.http._errors import raise_failure
 from seawall.integrations.http._library import as_stream, library_of
 from seawall.integrations.http._request import (
+    KEY_HEADERS,
     Outgoing,
     in_memory,
     limit_timeouts,
@@ -38,8 +39,6 @@ from seawall.integrations.models._readers import AsyncReader, SyncReader, too_la
 
 #: The caller has the key, or the config that holds it.
 _NO_SECRETS = Secrets()
-#: The headers in which the SDKs send a provider its key.
-_KEYS = ("authorization", "cookie", "x-api-key", "api-key", "x-goog-api-key")
 
 
 class _Send(Sender):
@@ -61,12 +60,12 @@ class _Send(Sender):
             url = at.copy_merge_params(url.params).copy_merge_params(at.params)
             own_base = _path_of(at)
         configured = dep.settings.headers_for(peer or "")
-        has_key = not configured.keys().isdisjoint(_KEYS)
+        has_key = not configured.keys().isdisjoint(KEY_HEADERS)
         shared = has_key or attempt.tenant is None
         model = self.begin(attempt, self.request, own_base, _NO_SECRETS, shared)
         url = url.copy_with(raw_path=model.path.encode() + (url.query and b"?" + url.query))
         request = outgoing.for_attempt(attempt, url)
-        for name in _KEYS if has_key else ():  # A provider takes a key in several headers.
+        for name in KEY_HEADERS if has_key else ():  # A provider takes a key in several headers.
             if name not in configured and name not in dep.settings.forward_credentials:
                 request.headers.pop(name, None)
         if model.body is not self.request.body:
