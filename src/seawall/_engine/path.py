@@ -31,9 +31,6 @@ from seawall._policy.budget import LEAST_TIME, UNLIMITED
 from seawall._policy.faults import Failure, Fault, refusal
 from seawall._util.signal import drive
 
-# Python 3.11 makes a new method object each time that an imported name's method is called.
-_enter, _leave = ATTEMPT.set, ATTEMPT.reset
-
 
 def run_call(call: Call) -> Awaitable[None]:
     """Await this, then read the call's `result()` or `outcome()`. Raises only to cancel."""
@@ -131,7 +128,7 @@ async def _run_attempt(call: Call, attempt: Attempt) -> Failure | None:
     dep = call.dep
     call.attempts = attempt.number
     call.peer = attempt.peer
-    token = _enter(attempt)
+    token = ATTEMPT.set(attempt)
     scope_token = None
     if call.child_budget is not None and call.origin is None:  # A gateway nests no calls.
         scope_token = SCOPE.set(Scope(call.child_budget, call.tenant, call.scope.trail))
@@ -155,7 +152,7 @@ async def _run_attempt(call: Call, attempt: Attempt) -> Failure | None:
     except BaseException as raised:
         error = raised
     try:
-        _leave(token)
+        ATTEMPT.reset(token)
         if scope_token is not None:
             SCOPE.reset(scope_token)
     except ValueError:
