@@ -119,7 +119,7 @@ class Relay:
         """Pass the rest of a stream on."""
         model, remote, last = self.model, self.model.remote, b""
         try:
-            last = await within(model.remote.time_left(), self._pass_on(exchange, headers))
+            last = await within(remote.time_left(), self._pass_on(exchange, headers))
         except TimeoutError:
             if not model.over:
                 last = model.broke(unread() if exchange.stalled else remote.attempt.timed_out())

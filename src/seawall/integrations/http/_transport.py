@@ -154,8 +154,7 @@ class Transport(_AnyTransport):  # type: ignore[misc]
     def _send(self, outgoing: Outgoing, fault: HttpFault | None) -> Any:
         attempt = current_attempt()
         remote, request = RemoteAttempt(attempt), outgoing.for_attempt(attempt)
-        if remote.enforcing:
-            limit_timeouts(request, attempt.remaining)
+        limit_timeouts(request, remote.time_left())
         try:
             response = self._pool_of(attempt.call.dep, fault).handle_request(request)
         except Exception as error:
